@@ -1,21 +1,20 @@
 """Whether PPO's defaults solve CartPole-v1 on every backend and seed, through the command line."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-BACKENDS, SEEDS, TARGET = ["torch", "jax", "mlx"], [0, 1, 2], 475
+from commands import BACKENDS, rlnn
+
+SEEDS, TARGET = [0, 1, 2], 475
 LOSSES = ["loss", "policy_loss", "value_loss"]
 
 
 def train(backend, seed):
     """The run's summary, and the log of its first update."""
     with TemporaryDirectory() as out:
-        flags = ["--env", "CartPole-v1", "--backend", backend, "--seed", str(seed), "--out", out]
-        command = [sys.executable, "-m", "rlnn_core.cli", "train", "ppo", *flags]
-        subprocess.run(command, check=True, capture_output=True)
+        rlnn(backend, "train", "ppo", "--env", "CartPole-v1", "--seed", seed, "--out", out)
         first_update = Path(out, "training_log.jsonl").read_text().splitlines()[0]
         return json.loads(Path(out, "summary.json").read_text()), json.loads(first_update)
 

@@ -2,13 +2,21 @@
 
 from rlnn_core.api import *
 from rlnn_core.engine import BaseEngine, Engine
+from rlnn_core.networks.protocols import (
+    ActorCritic,
+    ContinuousQFunction,
+    DeterministicPolicy,
+    QFunction,
+    StochasticPolicy,
+)
 from rlnn_core.protocols import EntropyTuner
 from rlnn_core.registry import installed_backends, load_backend, register_backend
-from rlnn_core.runtime import Adam, Optimizer, Runtime
+from rlnn_core.runtime import Optimizer, Runtime
 
 __all__ = [
     "CISPO",
     "SAPO",
+    "ActorCritic",
     "Adam",
     "AdvantageEstimator",
     "ArgumentTypeError",
@@ -16,14 +24,19 @@ __all__ = [
     "BackendError",
     "BaseEngine",
     "Categorical",
+    "CheckpointError",
     "CoefficientState",
     "ConfigError",
+    "ContinuousQFunction",
+    "DQNConfig",
+    "DeterministicPolicy",
     "DivergedError",
     "Engine",
     "EntropyTuner",
     "EntropyTunerState",
     "EnvError",
     "Estimate",
+    "Evaluation",
     "Gaussian",
     "GroupSignal",
     "LogRatioClip",
@@ -32,20 +45,29 @@ __all__ = [
     "MixedBackendsError",
     "Optimizer",
     "PPOConfig",
+    "PPOStepConfig",
     "PolicyLoss",
     "Preset",
+    "QFunction",
     "RatioClip",
     "Reinforce",
     "RlnnError",
+    "Rollout",
     "RunFolderError",
     "Runtime",
+    "SACConfig",
+    "Sample",
     "SamplerWeights",
     "ShapeError",
     "SquashedSample",
+    "StochasticPolicy",
+    "TD3Config",
+    "TDStep",
     "TanhGaussian",
     "TensorData",
     "TracingError",
     "Trajectory",
+    "Transitions",
     "ValueLoss",
     "aggregate",
     "categorical_target",

@@ -2,10 +2,12 @@
 
 from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
+from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import (
     ArgumentTypeError,
     ArgumentValueError,
     BackendError,
+    CheckpointError,
     ConfigError,
     DivergedError,
     EnvError,
@@ -16,7 +18,7 @@ from rlnn_core.errors import (
     ShapeError,
     TracingError,
 )
-from rlnn_core.learners.ppo_config import PPOConfig
+from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
 from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss, td3_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.distributional import (
@@ -59,26 +61,32 @@ from rlnn_core.maths.tokens import completion_mask, position_ids, response_logp_
 from rlnn_core.maths.value_losses import clipped_value_loss, huber_value_loss, squared_value_loss
 from rlnn_core.maths.vtrace import vtrace
 from rlnn_core.maths.whitening import whiten
+from rlnn_core.networks.protocols import Evaluation, PPOStepConfig, Sample, TDStep
 from rlnn_core.presets import Preset, preset
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
 from rlnn_core.records import Estimate, Loss, Trajectory
+from rlnn_core.runtime import Adam
 from rlnn_core.tensor_data import TensorData
 from rlnn_core.value_checks import checked
 
 __all__ = [
     "CISPO",
     "SAPO",
+    "Adam",
     "AdvantageEstimator",
     "ArgumentTypeError",
     "ArgumentValueError",
     "BackendError",
     "Categorical",
+    "CheckpointError",
     "CoefficientState",
     "ConfigError",
+    "DQNConfig",
     "DivergedError",
     "EntropyTunerState",
     "EnvError",
     "Estimate",
+    "Evaluation",
     "Gaussian",
     "GroupSignal",
     "LogRatioClip",
@@ -86,19 +94,26 @@ __all__ = [
     "MissingExtraError",
     "MixedBackendsError",
     "PPOConfig",
+    "PPOStepConfig",
     "PolicyLoss",
     "Preset",
     "RatioClip",
     "Reinforce",
     "RlnnError",
+    "Rollout",
     "RunFolderError",
+    "SACConfig",
+    "Sample",
     "SamplerWeights",
     "ShapeError",
     "SquashedSample",
+    "TD3Config",
+    "TDStep",
     "TanhGaussian",
     "TensorData",
     "TracingError",
     "Trajectory",
+    "Transitions",
     "ValueLoss",
     "aggregate",
     "categorical_target",

@@ -24,6 +24,7 @@ class Range(NamedTuple):
 
 
 UNIT = Range(0.0, 1.0, "in [0, 1]")
+BELOW_ONE = Range(0.0, 1.0, "in [0, 1)", open_high=True)
 FINITE = Range(-math.inf, math.inf, "finite", open_low=True, open_high=True)
 NON_NEGATIVE = Range(0.0, math.inf, "finite and at least 0", open_high=True)
 POSITIVE = Range(0.0, math.inf, "finite and above 0", open_low=True, open_high=True)

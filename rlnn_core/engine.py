@@ -184,3 +184,21 @@ class BaseEngine(ABC):
     def linear(self, x: Array, weight: Array, bias: Array) -> Array:
         """x · weightᵀ + bias, with `weight` as [outputs, inputs]."""
         return x @ self.xp.matrix_transpose(weight) + bias
+
+    def relu(self, x: Array) -> Array:
+        """max(x, 0), whose gradient at 0 is 0. A NaN comes through."""
+        return self.xp.where(x <= 0, 0.0, x)
+
+    def conv2d(self, images: Array, weight: Array, bias: Array, stride: int) -> Array:
+        """An unpadded cross-correlation of [batch, height, width, channels].
+
+        `weight` is [outputs, height, width, channels].
+        """
+        xp, (outputs, height, width, _) = self.xp, weight.shape
+        rows, columns = images.shape[1] - height + 1, images.shape[2] - width + 1
+        patches = [
+            images[:, top : top + rows : stride, left : left + columns : stride, :]
+            for top in range(height)
+            for left in range(width)
+        ]
+        return self.linear(xp.concat(patches, axis=-1), xp.reshape(weight, (outputs, -1)), bias)

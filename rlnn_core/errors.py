@@ -46,7 +46,11 @@ class EnvError(RlnnError, ValueError):
 
 
 class RunFolderError(RlnnError, OSError):
-    """A run folder is already in use, or cannot be written."""
+    """A run folder is in use or cannot be read, or a file cannot be written."""
+
+
+class CheckpointError(RlnnError, ValueError):
+    """A checkpoint is missing, damaged, too new, or made for something else."""
 
 
 class DivergedError(RlnnError, ArithmeticError):

@@ -1,11 +1,14 @@
 """What a backend supplies so that the shared learners train on it."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
+from rlnn_core import checks
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.records import Loss
 
 Module: TypeAlias = Any
@@ -28,14 +31,52 @@ class Adam:
     weight_decay: float = 0.0
     max_grad_norm: float = float("inf")
 
+    def __post_init__(self) -> None:
+        checks.settings(self, beta1=checks.BELOW_ONE, beta2=checks.BELOW_ONE, eps=checks.POSITIVE)
+        checks.settings(self, weight_decay=checks.NON_NEGATIVE, max_grad_norm=checks.POSITIVE_LIMIT)
+
+
+def rounding_factor(xp: Any, settings: Adam, step: Array) -> Array:
+    """What the learning rate needs if Adam takes its 1 − βᵗ in float32, as optax and MLX do.
+
+    That loses three digits on the first steps, which is enough to part two runs of PPO.
+    """
+    t = xp.astype(step, xp.float32)
+
+    def rounded_over_exact(beta: float) -> Any:
+        return (1 - beta**t) / -xp.expm1(t * math.log(beta)) if beta else xp.ones_like(t)
+
+    return rounded_over_exact(settings.beta1) / xp.sqrt(rounded_over_exact(settings.beta2))
+
+
+def require_module(module: object, base: type, name: str, spelling: str) -> None:
+    if not isinstance(module, base):
+        kind = type(module)
+        raise ArgumentTypeError(
+            f"{name} must be a {spelling} on this backend, got {kind.__module__}.{kind.__name__}"
+        )
+
 
 class Optimizer(Protocol):
     """A native optimiser, tied to the modules that it trains."""
 
     def minimize(
-        self, loss_fn: Callable[..., Loss[Array]], learning_rate: Array
+        self,
+        loss_fn: Callable[..., Loss[Array]],
+        learning_rate: Array,
+        *,
+        max_grad_norm: Array = None,
     ) -> tuple[Loss[Array], Array]:
         """Take one step on `loss_fn(*modules)`. Returns the loss and the unclipped norm."""
+
+    def moments(self) -> dict[str, HostArray]:
+        """`steps`, and for each trained parameter `<module's index>.<name>.m` and `.v`.
+
+        They may share memory with the optimiser, and so change at its next step.
+        """
+
+    def set_moments(self, moments: Mapping[str, HostArray]) -> None:
+        """Put back all that `moments` gave, on this backend or another."""
 
 
 @runtime_checkable
@@ -51,8 +92,26 @@ class Runtime(Protocol):
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Module:
         """A native module that holds `weights` as its parameters, and calls `forward`."""
 
+    def adopt(self, module: Module, name: str) -> Module:
+        """A user's module, moved to the device and put in evaluation mode. Errors call it `name`.
+
+        Dropout and batch statistics would make one policy give two probabilities to one action.
+        """
+
+    def clone(self, module: Module) -> Module:
+        """A copy that shares no weights with `module`."""
+
     def weights(self, module: Module) -> dict[str, HostArray]:
-        """A copy of a native module's parameters, by name."""
+        """A copy of a native module's parameters and buffers, by name."""
+
+    def set_weights(self, module: Module, weights: Mapping[str, HostArray]) -> None:
+        """Overwrite those named, keeping their dtypes. Staged code sees the change."""
+
+    def blend(self, target: Module, source: Module, tau: Array) -> None:
+        """target ← τ · source + (1 − τ) · target, for each parameter of a module and its clone."""
+
+    def advice(self) -> str | None:
+        """What the user could change to train much faster here, if anything."""
 
     def optimizer(self, modules: Sequence[Module], settings: Adam) -> Optimizer:
         """One optimiser over all of `modules`. A parameter that they share is stepped once."""

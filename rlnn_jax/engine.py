@@ -106,6 +106,12 @@ class JaxEngine(HostKernelEngine):
     def log_softmax(self, logits: jax.Array) -> Array:
         return jax.nn.log_softmax(logits)
 
+    def conv2d(self, images: jax.Array, weight: jax.Array, bias: jax.Array, stride: int) -> Array:
+        layouts = ("NHWC", "OHWI", "NHWC")
+        return bias + jax.lax.conv_general_dilated(
+            images, weight, (stride, stride), "VALID", dimension_numbers=layouts
+        )
+
 
 def _devices() -> dict[str, Any]:
     present = dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")])

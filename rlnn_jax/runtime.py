@@ -1,5 +1,6 @@
 """Training on flax.nnx and optax."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from flax import nnx
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, Forward
+from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module, rounding_factor
 from rlnn_jax.engine import ENGINE
 
 
@@ -35,12 +36,43 @@ class JaxOptimizer(nnx.Module):
         self.modules = nnx.List(modules)
         self.settings = settings
         # Committed from the start, as a step's outputs are, or the second step would recompile.
-        moments = jax.device_put(self._adam(0.0).init(self._values()), device)
-        self.moments = nnx.OptState(moments)
+        self.adam_state = nnx.OptState(jax.device_put(self._adam(0.0).init(self._values()), device))
 
     def minimize(
-        self, loss_fn: Callable[..., Loss[jax.Array]], learning_rate: jax.Array
+        self,
+        loss_fn: Callable[..., Loss[jax.Array]],
+        learning_rate: jax.Array,
+        *,
+        max_grad_norm: jax.Array | None = None,
     ) -> tuple[Loss[jax.Array], jax.Array]:
+        loss, gradients = self._differentiate(loss_fn)
+        limit = self.settings.max_grad_norm if max_grad_norm is None else max_grad_norm
+        return loss, self._apply(gradients, learning_rate, limit)
+
+    def moments(self) -> dict[str, HostArray]:
+        adam, *_ = self.adam_state.get_value()
+        return {
+            "steps": np.array(adam.count, np.int64),
+            **{
+                f"{name}.{moment}": ENGINE.to_numpy(value)
+                for moment, values in (("m", adam.mu), ("v", adam.nu))
+                for name, value in zip(_named(self.modules, nnx.Param), values, strict=True)
+            },
+        }
+
+    def set_moments(self, moments: Mapping[str, HostArray]) -> None:
+        adam, *rest = self.adam_state.get_value()
+        names = _named(self.modules, nnx.Param)
+        stored = adam._replace(
+            count=moments["steps"],
+            mu=[moments[f"{name}.m"] for name in names],
+            nu=[moments[f"{name}.v"] for name in names],
+        )
+        self.adam_state.set_value((jax.tree.map(_placed_like, stored, adam), *rest))
+
+    def _differentiate(
+        self, loss_fn: Callable[..., Loss[jax.Array]]
+    ) -> tuple[Loss[jax.Array], list[jax.Array]]:
         graph, state = nnx.split(self.modules)
         parameters, rest = nnx.split_state(state, nnx.Param, ...)
         layout = jax.tree.structure(parameters)
@@ -50,20 +82,25 @@ class JaxOptimizer(nnx.Module):
             loss = loss_fn(*modules)
             return loss.value, (loss, nnx.state(modules, nnx.Not(nnx.Param)))
 
-        values = self._values()
-        gradients, (loss, changed) = jax.grad(evaluate, has_aux=True)(values)
-        norm = optax.tree.norm(gradients)
-        scale = jnp.minimum(self.settings.max_grad_norm / (norm + CLIP_EPS), 1.0)
-        updates, moments = self._adam(learning_rate).update(
-            optax.tree.scale(scale, gradients), self.moments.get_value(), values
-        )
-        self.moments.set_value(moments)
-        stepped = jax.tree.unflatten(layout, optax.apply_updates(values, updates))
-        nnx.update(self.modules, stepped, changed)
-        return loss, norm
+        gradients, (loss, changed) = jax.grad(evaluate, has_aux=True)(self._values())
+        nnx.update(self.modules, changed)
+        return loss, gradients
+
+    def _apply(self, gradients: list[jax.Array], learning_rate: jax.Array, max_norm: Any) -> Array:
+        values, norm = self._values(), optax.tree.norm(gradients)
+        if not isinstance(max_norm, float) or max_norm < math.inf:
+            gradients = optax.tree.scale(jnp.minimum(max_norm / (norm + CLIP_EPS), 1.0), gradients)
+        before = self.adam_state.get_value()
+        rate = learning_rate * rounding_factor(jnp, self.settings, before[0].count + 1)
+        updates, adam_state = self._adam(rate).update(gradients, before, values)
+        self.adam_state.set_value(adam_state)
+        parameters = _named(self.modules, nnx.Param).values()
+        for parameter, value in zip(parameters, optax.apply_updates(values, updates), strict=True):
+            parameter.set_value(value)
+        return norm
 
     def _values(self) -> list[jax.Array]:
-        return jax.tree.leaves(nnx.state(self.modules, nnx.Param))
+        return [parameter.get_value() for parameter in _named(self.modules, nnx.Param).values()]
 
     def _adam(self, learning_rate: Any) -> Any:
         settings = self.settings
@@ -88,11 +125,32 @@ class JaxRuntime:
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Network:
         return Network(forward, {name: self.asarray(weight) for name, weight in weights.items()})
 
+    def adopt(self, module: nnx.Module, name: str) -> nnx.Module:
+        require_module(module, nnx.Module, name, "flax.nnx.Module")
+        module.eval()
+        for variable in _named(module, nnx.Variable).values():
+            variable.set_value(jax.device_put(variable.get_value(), self._device))
+        return module
+
+    def clone(self, module: nnx.Module) -> nnx.Module:
+        return nnx.clone(module)
+
     def weights(self, module: nnx.Module) -> dict[str, HostArray]:
-        return {
-            ".".join(map(str, path)): np.array(self.engine.to_numpy(parameter.get_value()))
-            for path, parameter in nnx.to_flat_state(nnx.state(module, nnx.Param))
-        }
+        stored = _named(module, nnx.All(nnx.Variable, nnx.Not(nnx.RngState)))
+        return {name: np.array(self.engine.to_numpy(x.get_value())) for name, x in stored.items()}
+
+    def set_weights(self, module: nnx.Module, weights: Mapping[str, HostArray]) -> None:
+        own = _named(module, nnx.Variable)
+        for name, weight in weights.items():
+            own[name].set_value(_placed_like(weight, own[name].get_value()))
+
+    def blend(self, target: nnx.Module, source: nnx.Module, tau: Any) -> None:
+        sources = _named(source, nnx.Param)
+        for name, old in _named(target, nnx.Param).items():
+            old.set_value(optax.incremental_update(sources[name].get_value(), old.get_value(), tau))
+
+    def advice(self) -> None:
+        return None
 
     def optimizer(self, modules: Sequence[nnx.Module], settings: Adam) -> JaxOptimizer:
         return JaxOptimizer(modules, settings, self._device)
@@ -100,12 +158,15 @@ class JaxRuntime:
     def stage(self, fn: Callable[..., Any], *holders: Any) -> Callable[..., Any]:
         """One `jax.jit` over state that is split once; `nnx.jit` would walk it on every call."""
         graph, state = nnx.split(holders)
-        variables, layout = jax.tree.flatten(state, is_leaf=_is_variable)
+        leaves, layout = jax.tree.flatten(state, is_leaf=_is_variable)
+        variables = [leaf for leaf in leaves if _is_variable(leaf)]
 
         @jax.jit
         def pure(values: list[Any], inputs: Any) -> tuple[dict[int, Any], Any]:
             traced = [old.replace(value) for old, value in zip(variables, values, strict=True)]
-            outputs = fn(*nnx.merge(graph, jax.tree.unflatten(layout, traced)), *inputs)
+            fresh = iter(traced)
+            rebuilt = [next(fresh) if _is_variable(leaf) else leaf for leaf in leaves]
+            outputs = fn(*nnx.merge(graph, jax.tree.unflatten(layout, rebuilt)), *inputs)
             after = enumerate(variable.get_raw_value() for variable in traced)
             return {index: new for index, new in after if new is not values[index]}, outputs
 
@@ -116,6 +177,15 @@ class JaxRuntime:
             return outputs
 
         return staged
+
+
+def _named(module: Any, kind: Any) -> dict[str, Any]:
+    """The module's own variables of one kind, by dotted path."""
+    return {".".join(map(str, path)): x for path, x in nnx.to_flat_state(nnx.state(module, kind))}
+
+
+def _placed_like(array: HostArray, like: jax.Array) -> Array:
+    return jax.device_put(np.array(array, like.dtype), like.sharding)
 
 
 def _is_variable(node: object) -> bool:

@@ -9,7 +9,8 @@ from rlnn_core.blocks import (
     policy_losses,
     value_losses,
 )
-from rlnn_core.learners import ppo
+from rlnn_core.learners import dqn, ppo, sac, td3
+from rlnn_core.networks import actor_critic, actors, critics, factories
 from rlnn_mlx.engine import ENGINE
 
 
@@ -77,4 +78,38 @@ class PPO(ppo.PPO):
     engine = ENGINE
 
 
+class SAC(sac.SAC):
+    engine = ENGINE
+
+
+class TD3(td3.TD3):
+    engine = ENGINE
+
+
+class DQN(dqn.DQN):
+    engine = ENGINE
+
+
+class ActorCritic(actor_critic.ActorCritic):
+    engine = ENGINE
+
+
+class QFunction(critics.QFunction):
+    engine = ENGINE
+
+
+class ContinuousQFunction(critics.ContinuousQFunction):
+    engine = ENGINE
+
+
+class StochasticPolicy(actors.StochasticPolicy):
+    engine = ENGINE
+
+
+class DeterministicPolicy(actors.DeterministicPolicy):
+    engine = ENGINE
+
+
 value_and_grad = gradients.Gradients(ENGINE).value_and_grad
+mlp = factories.Factories(ENGINE).mlp
+cnn = factories.Factories(ENGINE).cnn

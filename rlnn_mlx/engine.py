@@ -97,6 +97,9 @@ class MlxEngine(HostKernelEngine):
     def linear(self, x: mx.array, weight: mx.array, bias: mx.array) -> mx.array:
         return mx.addmm(bias, x, weight.T)
 
+    def conv2d(self, images: mx.array, weight: mx.array, bias: mx.array, stride: int) -> mx.array:
+        return mx.conv2d(images, weight, stride) + bias
+
 
 def _on_cpu() -> bool:
     return mx.default_device().type == mx.cpu

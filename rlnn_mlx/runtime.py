@@ -1,18 +1,22 @@
 """Training on mlx.nn and mlx.optimizers."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx import optimizers
 from mlx.nn.layers.base import Module
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.records import Loss
-from rlnn_core.runtime import Adam, Forward
+from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module, rounding_factor
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
 
@@ -36,10 +40,13 @@ class Network(Module):
 class MlxOptimizer:
     def __init__(self, modules: Sequence[Module], settings: Adam) -> None:
         self._modules = tuple(modules)
-        self._max_norm = settings.max_grad_norm
+        self._settings = settings
         # By owner and name, so that a layer reached through two modules is stepped once.
-        owners = {id(layer): layer for module in modules for layer in module.modules()}
-        self._owners = list(owners.values())
+        owners: dict[int, tuple[str, Module]] = {}
+        for index, module in enumerate(modules):
+            for path, layer in module.named_modules():
+                owners.setdefault(id(layer), (f"{index}.{path}".rstrip("."), layer))
+        self._owners = dict(owners.values())
         self._adam = optimizers.AdamW(
             0.0,
             betas=[settings.beta1, settings.beta2],
@@ -48,11 +55,31 @@ class MlxOptimizer:
             bias_correction=True,
         )
         self._adam.init(self._parameters())
-        self.state = [self._adam.state, *(module.state for module in modules)]
+        self.holdings = [self._adam.state, *modules]
 
     def minimize(
-        self, loss_fn: Callable[..., Loss[mx.array]], learning_rate: mx.array
+        self,
+        loss_fn: Callable[..., Loss[mx.array]],
+        learning_rate: mx.array,
+        *,
+        max_grad_norm: mx.array | None = None,
     ) -> tuple[Loss[mx.array], mx.array]:
+        loss, gradients = self._differentiate(loss_fn)
+        limit = self._settings.max_grad_norm if max_grad_norm is None else max_grad_norm
+        return loss, self._apply(gradients, learning_rate, limit)
+
+    def moments(self) -> dict[str, HostArray]:
+        named = dict(tree_flatten({path: self._adam.state[path] for path in self._owners}))
+        steps = np.array(self._adam.step, np.int64)
+        return {"steps": steps, **{name: ENGINE.to_numpy(x) for name, x in named.items()}}
+
+    def set_moments(self, moments: Mapping[str, HostArray]) -> None:
+        state = self._adam.state
+        old = {path: state[path] for path in self._owners}
+        state.update(tree_map_with_path(lambda name, x: mx.array(moments[name], x.dtype), old))
+        state["step"] = mx.array(int(moments["steps"]), state["step"].dtype)
+
+    def _differentiate(self, loss_fn: Callable[..., Loss[mx.array]]) -> tuple[Loss[mx.array], Any]:
         def evaluate(parameters: dict[str, Any]) -> Loss[mx.array]:
             self._assign(parameters)
             return loss_fn(*self._modules)
@@ -62,10 +89,18 @@ class MlxOptimizer:
             loss, gradients = mx.value_and_grad(evaluate)(parameters)
         finally:
             self._assign(parameters)
-        gradients, norm = optimizers.clip_grad_norm(gradients, self._max_norm)
-        self._adam.learning_rate = learning_rate
-        self._assign(self._adam.apply_gradients(gradients, parameters))
-        return loss, norm
+        return loss, gradients
+
+    def _apply(self, gradients: Any, learning_rate: mx.array, max_norm: Any) -> mx.array:
+        flat = dict(tree_flatten(gradients)).values()
+        norm = mx.sqrt(mx.sum(mx.stack([ENGINE.xp.sum(mx.square(x)) for x in flat])))
+        if not isinstance(max_norm, float) or max_norm < math.inf:
+            scale = mx.minimum(max_norm / (norm + CLIP_EPS), 1.0)
+            gradients = tree_map(lambda gradient: gradient * scale, gradients)
+        factor = rounding_factor(ENGINE.xp, self._settings, self._adam.step + 1)
+        self._adam.learning_rate = learning_rate * factor
+        self._assign(self._adam.apply_gradients(gradients, self._parameters()))
+        return norm
 
     def _parameters(self) -> dict[str, Any]:
         def own(layer: Module) -> Any:
@@ -76,11 +111,11 @@ class MlxOptimizer:
                 )
             )
 
-        return {"layers": [own(layer) for layer in self._owners]}
+        return {path: own(layer) for path, layer in self._owners.items()}
 
     def _assign(self, parameters: dict[str, Any]) -> None:
-        for layer, own in zip(self._owners, parameters["layers"], strict=True):
-            layer.update(own)
+        for path, layer in self._owners.items():
+            layer.update(parameters[path])
 
 
 class MlxRuntime:
@@ -95,25 +130,73 @@ class MlxRuntime:
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Network:
         return Network(forward, {name: self.asarray(weight) for name, weight in weights.items()})
 
+    def adopt(self, module: Module, name: str) -> Module:
+        require_module(module, Module, name, "mlx.nn.Module")
+        mx.eval(module.state)
+        return module.eval()
+
+    def clone(self, module: Module) -> Module:
+        return copy.deepcopy(module)
+
     def weights(self, module: Module) -> dict[str, HostArray]:
         named = dict(tree_flatten(module.parameters()))
         return {name: np.array(self.engine.to_numpy(weight)) for name, weight in named.items()}
+
+    def set_weights(self, module: Module, weights: Mapping[str, HostArray]) -> None:
+        own = dict(tree_flatten(module.parameters()))
+        stored = [(name, mx.array(weight, own[name].dtype)) for name, weight in weights.items()]
+        module.load_weights(stored, strict=False)
+
+    def blend(self, target: Module, source: Module, tau: Any) -> None:
+        pair = source.trainable_parameters(), target.parameters()
+        target.update(tree_map(lambda new, old: tau * new + (1 - tau) * old, *pair))
+
+    def advice(self) -> str | None:
+        libraries = Path("/proc/self/maps")
+        if self.device != "cpu" or not libraries.exists() or "libopenblas" in libraries.read_text():
+            return None
+        return (
+            "MLX's Linux wheel multiplies matrices about 15 times slower than OpenBLAS: "
+            "install that (Debian: libopenblas0) and run with LD_PRELOAD=libopenblas.so.0"
+        )
 
     def optimizer(self, modules: Sequence[Module], settings: Adam) -> MlxOptimizer:
         return MlxOptimizer(modules, settings)
 
     def stage(self, fn: Callable[..., Any], *holders: Any) -> Callable[..., Any]:
         """`mx.compile`, with the holders' state captured as both input and output."""
-        state = [holder.state for holder in holders]
+        held = [x for h in holders for x in (h.holdings if isinstance(h, MlxOptimizer) else [h])]
+        state = list({id(x): x for x in held}.values())
         compiled = mx.compile(lambda *inputs: fn(*holders, *inputs), inputs=state, outputs=state)
 
         def native(leaf: Any) -> Any:
             return self.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
         def staged(*inputs: Any) -> Any:
-            with mx.stream(self._device):
+            with mx.stream(self._device), _restored_on_error(state):
                 outputs = compiled(*map_leaves(native, inputs))
                 mx.async_eval(outputs, state)  # Or the lazy graph would grow with every call.
             return outputs
 
         return staged
+
+
+@contextmanager
+def _restored_on_error(state: list[Any]) -> Iterator[None]:
+    """An error while tracing would leave the weights as placeholders that hold no values."""
+    pending: list[Any] = [state]
+    before = []
+    while pending:
+        container = pending.pop()
+        content = (
+            dict.copy(container) if isinstance(container, dict) else dict(enumerate(container))
+        )
+        before.append((container, content))
+        pending += [x for x in content.values() if isinstance(x, (dict, list))]
+    try:
+        yield
+    except BaseException:
+        for container, content in before:
+            for key, value in content.items():
+                container[key] = value
+        raise

@@ -156,6 +156,15 @@ class TorchEngine(HostKernelEngine):
     def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, weight, bias)
 
+    def relu(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.relu(x)
+
+    def conv2d(
+        self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, stride: int
+    ) -> torch.Tensor:
+        maps = functional.conv2d(images.movedim(3, 1), weight.movedim(3, 1), bias, stride)
+        return maps.movedim(1, 3)
+
 
 def _tracing() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]

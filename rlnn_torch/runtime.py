@@ -1,5 +1,7 @@
 """Training on torch.nn and torch.optim."""
 
+import copy
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -10,11 +12,12 @@ import torch
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, Forward
+from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_torch.engine import ENGINE, detached
 
 _SMALL_LAYER = 2**15
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 
 
 class Network(torch.nn.Module):
@@ -37,7 +40,9 @@ class TorchOptimizer:
     def __init__(self, modules: Sequence[torch.nn.Module], settings: Adam) -> None:
         self._modules = tuple(modules)
         self._max_norm = settings.max_grad_norm
-        self._parameters = [p for p in torch.nn.ModuleList(modules).parameters() if p.requires_grad]
+        everything = torch.nn.ModuleList(modules).named_parameters()
+        self._named = {name: p for name, p in everything if p.requires_grad}
+        self._parameters = list(self._named.values())
         self._adam = torch.optim.AdamW(
             self._parameters,
             betas=(settings.beta1, settings.beta2),
@@ -45,28 +50,60 @@ class TorchOptimizer:
             weight_decay=settings.weight_decay,
             fused=True,
         )
+        for p in self._parameters:
+            zeros = {key: torch.zeros_like(p) for key in _MOMENTS.values()}
+            self._adam.state[p] = {"step": torch.zeros((), device=p.device), **zeros}
 
     def parameters(self) -> list[torch.nn.Parameter]:
         return self._parameters
 
     def minimize(
-        self, loss_fn: Callable[..., Loss[torch.Tensor]], learning_rate: torch.Tensor
+        self,
+        loss_fn: Callable[..., Loss[torch.Tensor]],
+        learning_rate: torch.Tensor,
+        *,
+        max_grad_norm: torch.Tensor | None = None,
     ) -> tuple[Loss[torch.Tensor], torch.Tensor]:
+        self._forget_gradients()
         with torch.enable_grad():
             loss = loss_fn(*self._modules)
-            # An unused parameter gets a zero gradient, as on the other backends, and not None.
-            gradients = torch.autograd.grad(loss.value, self._parameters, materialize_grads=True)
-        # The fused step reads memory in order, so it needs each gradient laid out as its parameter.
-        flat = torch.cat([gradient.reshape(-1) for gradient in gradients])
-        norm = torch.linalg.vector_norm(flat)
-        flat *= torch.clamp(self._max_norm / (norm + CLIP_EPS), max=1.0)
-        pieces = flat.split([parameter.numel() for parameter in self._parameters])
-        for parameter, piece in zip(self._parameters, pieces, strict=True):
-            parameter.grad = piece.view_as(parameter)
+            loss.value.backward(inputs=self._parameters)
+        limit = self._max_norm if max_grad_norm is None else max_grad_norm
+        return detached(loss), self._apply(learning_rate, limit)
+
+    def moments(self) -> dict[str, HostArray]:
+        state = self._adam.state
+        return {
+            "steps": np.array(state[self._parameters[0]]["step"].item(), np.int64),
+            **{
+                f"{name}.{moment}": ENGINE.to_numpy(state[p][key])
+                for name, p in self._named.items()
+                for moment, key in _MOMENTS.items()
+            },
+        }
+
+    def set_moments(self, moments: Mapping[str, HostArray]) -> None:
+        for name, p in self._named.items():
+            self._adam.state[p]["step"].fill_(int(moments["steps"]))
+            for moment, key in _MOMENTS.items():
+                self._adam.state[p][key].copy_(torch.tensor(moments[f"{name}.{moment}"]))
+
+    def _apply(self, learning_rate: torch.Tensor, max_norm: torch.Tensor | float) -> torch.Tensor:
+        for p in self._parameters:
+            if p.grad is None:  # Unused, but it decays as on the other backends.
+                p.grad = torch.zeros_like(p)
+        gradients: Any = [p.grad for p in self._parameters]
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
+            torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
         self._adam.param_groups[0]["lr"] = learning_rate
         self._adam.step()
-        self._adam.zero_grad()
-        return detached(loss), norm
+        self._forget_gradients()
+        return norm
+
+    def _forget_gradients(self) -> None:
+        for p in self._parameters:
+            p.grad = None
 
 
 class TorchRuntime:
@@ -80,8 +117,28 @@ class TorchRuntime:
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Network:
         return Network(forward, {name: self.asarray(weight) for name, weight in weights.items()})
 
+    def adopt(self, module: torch.nn.Module, name: str) -> torch.nn.Module:
+        require_module(module, torch.nn.Module, name, "torch.nn.Module")
+        return module.to(self.device).eval()
+
+    def clone(self, module: torch.nn.Module) -> torch.nn.Module:
+        return copy.deepcopy(module).requires_grad_(False)
+
     def weights(self, module: torch.nn.Module) -> dict[str, HostArray]:
-        return {name: np.array(self.engine.to_numpy(p)) for name, p in module.named_parameters()}
+        return {name: np.array(self.engine.to_numpy(x)) for name, x in module.state_dict().items()}
+
+    def set_weights(self, module: torch.nn.Module, weights: Mapping[str, HostArray]) -> None:
+        own = module.state_dict()
+        for name, weight in weights.items():
+            own[name].copy_(torch.tensor(weight))
+
+    def blend(self, target: torch.nn.Module, source: torch.nn.Module, tau: Any) -> None:
+        with torch.no_grad():
+            for old, new in zip(target.parameters(), source.parameters(), strict=True):
+                old.lerp_(new, tau)
+
+    def advice(self) -> None:
+        return None
 
     def optimizer(self, modules: Sequence[torch.nn.Module], settings: Adam) -> TorchOptimizer:
         return TorchOptimizer(modules, settings)

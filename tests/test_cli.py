@@ -54,10 +54,10 @@ def test_a_run_never_overwrites_another(capsys, monkeypatch):
     monkeypatch.setattr("time.strftime", lambda pattern: "now")
     assert main(TRAIN) == main(TRAIN) == 0
     first, _second = sorted(Path("runs").iterdir())
-    before = {file: file.read_bytes() for file in first.iterdir()}
+    before = {file: file.read_bytes() for file in first.rglob("*.*")}
     assert main([*TRAIN, "--out", str(first)]) == 2
     assert "choose another --out" in capsys.readouterr().err
-    assert {file: file.read_bytes() for file in first.iterdir()} == before
+    assert {file: file.read_bytes() for file in first.rglob("*.*")} == before
 
 
 @pytest.mark.parametrize(

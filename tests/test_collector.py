@@ -38,6 +38,15 @@ def test_a_nan_from_the_environment_names_its_step(what):
         collector.collect(stay, 3)
 
 
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_the_normaliser_sees_each_acted_on_observation_once(mode):
+    envs = SyncVectorEnv([Countdown], autoreset_mode=mode)
+    collector = Collector(envs, 0, normalize=True)
+    collector.collect(stay, 7 if mode is AutoresetMode.NEXT_STEP else 6)
+    seen = collector.normalizer
+    assert (seen.count, seen.mean, seen.variance) == (6, pytest.approx(1), pytest.approx(2 / 3))
+
+
 def test_spaces_that_start_anywhere():
     assert ObservationEncoder(Discrete(3, start=-1))(np.array([1])).tolist() == [[0, 0, 1]]
     assert ActionDecoder(Discrete(3, start=-1))(np.array([0])).tolist() == [-1]

@@ -1,7 +1,7 @@
 import pytest
 
 from rlnn_core import ConfigError, PPOConfig
-from rlnn_core.config.sources import apply_overrides, merge_toml
+from rlnn_core.config.sources import apply_overrides, merge_file
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_construction_checks_types(bad):
 
 def test_a_file_as_windows_saves_it(tmp_path):
     (tmp_path / "a.toml").write_bytes("\ufeff# γ\r\ngamma = 0.5\r\nhidden = [3]\r\n".encode())
-    assert merge_toml(PPOConfig(), tmp_path / "a.toml") == PPOConfig(gamma=0.5, hidden=(3,))
+    assert merge_file(PPOConfig(), tmp_path / "a.toml") == PPOConfig(gamma=0.5, hidden=(3,))
 
 
 @pytest.mark.parametrize(
@@ -66,5 +66,5 @@ def test_a_bad_file_is_named(tmp_path, content, words):
     if content is not None:
         (tmp_path / "a.toml").write_bytes(content)
     with pytest.raises(ConfigError, match=words) as caught:
-        merge_toml(PPOConfig(), tmp_path / "a.toml")
+        merge_file(PPOConfig(), tmp_path / "a.toml")
     assert str(tmp_path / "a.toml") in str(caught.value)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -10,11 +11,11 @@ from toy_envs import Scripted
 
 from rlnn_core import TensorData
 from rlnn_core.data.collector import Collector
-from rlnn_core.data.reward_scale import RewardScaler
+from rlnn_core.data.normalizers import RewardScaler
 
 CASES = json.loads((Path(__file__).parent / "cases/faults.json").read_text())["cases"]
-# These need a sampler, data-parallel ranks or a learner's checkpoint, which rlnn does not have.
-WITHOUT_A_FEATURE = {"B29", "B30", "B32", "B43", "B44"}
+# These need a sampler or data-parallel ranks, which rlnn does not have.
+WITHOUT_A_FEATURE = {"B29", "B30", "B32"}
 
 
 def b01(rl, native, **inputs):
@@ -167,6 +168,27 @@ def b42(rl, native, rewards, values, terminated, truncated, gamma):
         return rl.squared_value_loss(v[:, :-1], targets, reduce="sum")
 
     return rl.value_and_grad(loss, values)[1]
+
+
+def b43(rl, native, log_alpha, grads, reload_after, lr, beta1, beta2, eps):
+    assert (log_alpha, beta1, beta2) == (0, 0.9, 0.999)
+
+    def fresh():
+        tuner = rl.EntropyTuner(lr, eps=eps, objective="log_alpha")
+        return rl.SAC("Pendulum-v1", rl.SACConfig(hidden=(4,), buffer_size=4), tuner=tuner)
+
+    agent, history = fresh(), []
+    for step, gradient in enumerate(grads.tolist()):
+        if step == reload_after:
+            with TemporaryDirectory() as folder:
+                agent.save(folder)
+                (agent := fresh()).load(folder)
+        agent.tuner.update(native([-gradient]), 0.0)
+        history.append(float(agent.tuner.state.log_alpha))
+    return history
+
+
+b44 = b43
 
 
 def b45(rl, native, token_loss, old_logp, sampler_logp, mask, max_weight):

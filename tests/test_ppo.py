@@ -70,13 +70,44 @@ CHANGES = {
     "adam_eps": 0.1,
     "hidden": (),
     "activation": "relu",
+    "clip_schedule": "linear",
+    "entropy_schedule": "cosine",
+    "target_kl": 1e-9,
+    "normalize_observations": True,
 }
 
 
-@pytest.mark.parametrize("name", [setting.name for setting in fields(PPOConfig)])
+@pytest.mark.parametrize("name", [x.name for x in fields(PPOConfig) if x.name != "network"])
 def test_each_setting_changes_the_result(name):
-    changed = weights_after(replace(SMALL, **{name: CHANGES[name]}))
-    assert not np.array_equal(changed, weights_after(SMALL))
+    base = replace(SMALL, entropy_coef=0.01, clip_eps=0.05)
+    changed = weights_after(replace(base, **{name: CHANGES[name]}))
+    assert not np.array_equal(changed, weights_after(base))
+
+
+def test_the_kl_stop_ends_an_update_early(rl):
+    steps = []
+    for target_kl in (None, 1e-9):
+        agent = rl.PPO("CartPole-v1", replace(SMALL, target_kl=target_kl))
+        steps.append(agent.step()["optimizer_steps"])
+    assert steps == [8, 2]  # The first minibatch meets an unchanged policy.
+
+
+@pytest.mark.parametrize(("schedule", "share"), [("linear", 0.75), ("cosine", 0.8535534)])
+def test_schedules(schedule, share):
+    agent = rlnn_torch.PPO("CartPole-v1", replace(SMALL, schedule=schedule))
+    assert agent.step(progress=0.25)["learning_rate"] == pytest.approx(0.02 * share)
+
+
+def test_normalised_observations_forget_their_units():
+    def env():
+        space = Box(1000, 1010, (1,))
+        return Bandit(space, Discrete(2), lambda s, a: float(a == (s.item() > 1005)))
+
+    agent = rlnn_torch.PPO(env, replace(SMALL, normalize_observations=True)).learn(1280)
+    seen = agent.weights()
+    assert agent.evaluate() >= 0.95
+    assert (seen["observations.count"], round(seen["observations.mean"].item())) == (1280, 1005)
+    assert agent.weights()["observations.count"] == 1280, "evaluation must not move the statistics"
 
 
 @pytest.mark.parametrize(
@@ -114,6 +145,7 @@ def test_divergence_is_an_error():
         agent.learn(64)
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_the_last_step_is_checked_too():
     config = replace(SMALL, learning_rate=1e39, epochs=1)
     with pytest.raises(rlnn_torch.DivergedError, match=r"actor\.weight0 is not finite"):

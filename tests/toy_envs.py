@@ -48,6 +48,39 @@ class Bandit(gym.Env):
 gym.register("NanReward-v0", lambda: Countdown("reward"), disable_env_checker=True)
 
 
+class SpoilsLate(Countdown):
+    """Pays NaN from its 100th step on, which an evaluation's fresh copy never reaches."""
+
+    total = 0
+
+    def step(self, action):
+        self.total += 1
+        observation, reward, *rest = super().step(action)
+        return observation, np.nan if self.total >= 100 else reward, *rest
+
+
+gym.register("SpoilsLate-v0", SpoilsLate, disable_env_checker=True)
+
+
+class BrightSide(gym.Env):
+    """One step, which pays for naming the brighter half of an image."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, shape=(8, 8, 1)):
+        self.observation_space = Box(0, 255, shape, np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        self.image = self.np_random.integers(0, 100, self.observation_space.shape, np.uint8)
+        self.image[:, 4 * self.side : 4 * self.side + 4] += 150
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float(action == self.side), True, False, {}
+
+
 class Scripted(gym.Env):
     """Plays out a list of (reward, terminated)."""
 

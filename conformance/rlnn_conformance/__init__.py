@@ -6,6 +6,7 @@ _require_extra("conformance", "hypothesis")
 
 from rlnn_conformance.backend_checks import check_backend
 from rlnn_conformance.function_checks import check_function
+from rlnn_conformance.network_checks import check_network
 from rlnn_conformance.pytest_checks import parametrize_with_checks
 from rlnn_conformance.replay import reproduce
 from rlnn_conformance.report import Report, Result
@@ -15,6 +16,7 @@ __all__ = [
     "Result",
     "check_backend",
     "check_function",
+    "check_network",
     "parametrize_with_checks",
     "reproduce",
 ]

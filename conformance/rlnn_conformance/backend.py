@@ -5,9 +5,14 @@ from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import rlnn_core
-from rlnn_conformance.blocks import BLOCKS
+from rlnn_conformance.blocks import BLOCKS, NETWORKS
 from rlnn_conformance.check import Check
-from rlnn_conformance.properties import ENGINE_PROPERTIES, PROPERTIES, RUNTIME_PROPERTIES
+from rlnn_conformance.properties import (
+    ENGINE_PROPERTIES,
+    NETWORK_PROPERTIES,
+    PROPERTIES,
+    RUNTIME_PROPERTIES,
+)
 from rlnn_conformance.spec import Spec
 from rlnn_conformance.specs import SPECS
 from rlnn_conformance.subject import Subject
@@ -64,26 +69,37 @@ def _home_of(engine: BaseEngine) -> ModuleType | None:
 
 
 def subject_of(backend: Backend, spec: Spec, *, generate_code: bool = False) -> Subject:
-    """What the backend's module exports under the spec's name, or else the core's."""
-    target: Any = getattr(backend.module, spec.name, None)
+    return Subject(spec, backend.engine, _exported(backend, spec.name), generate_code)
+
+
+def _exported(backend: Backend, name: str) -> Any:
+    """What the backend's module exports under `name`, or else the core's."""
+    target: Any = getattr(backend.module, name, None)
     engines = (getattr(target, "engine", backend.engine), backend.engine)
     bound_elsewhere = len({id(getattr(engine, "bare", engine)) for engine in engines}) > 1
-    if spec.name in BLOCKS and (
-        target is None or bound_elsewhere or target is rlnn_core.EntropyTuner
-    ):
-        target = bind(BLOCKS[spec.name], backend.engine)
-    return Subject(spec, backend.engine, target or getattr(rlnn_core, spec.name), generate_code)
+    unbound = {**BLOCKS, **NETWORKS}.get(name)
+    only_a_protocol = target is getattr(rlnn_core, name, None)
+    if unbound is not None and (target is None or bound_elsewhere or only_a_protocol):
+        return bind(unbound, backend.engine)
+    return target or getattr(rlnn_core, name)
+
+
+def _without_formula(name: str, engine: BaseEngine, target: Any = None) -> Subject:
+    return Subject(Spec(name, name, lambda draw: {}, lambda: ()), engine, target)
+
+
+def network_checks(engine: BaseEngine, protocol: str, make: Any) -> list[Check]:
+    subject = _without_formula(protocol, engine, make)
+    return [Check(prop, subject) for prop in NETWORK_PROPERTIES if prop.applies(subject.spec)]
 
 
 def checks_of(backend: Backend, *, generate_code: bool = False) -> list[Check]:
     """The one list behind the command, the function and pytest."""
-
-    def own(name: str) -> Subject:
-        return Subject(Spec(name, name, lambda draw: {}, lambda: ()), backend.engine, None)
-
+    engine = backend.engine
     subjects = [subject_of(backend, spec, generate_code=generate_code) for spec in SPECS.values()]
     return [
-        *(Check(prop, own("engine")) for prop in ENGINE_PROPERTIES),
+        *(Check(prop, _without_formula("engine", engine)) for prop in ENGINE_PROPERTIES),
+        *(Check(prop, _without_formula("runtime", engine)) for prop in RUNTIME_PROPERTIES),
+        *(x for name in NETWORKS for x in network_checks(engine, name, _exported(backend, name))),
         *(Check(prop, each) for each in subjects for prop in PROPERTIES if prop.applies(each.spec)),
-        *(Check(prop, own("runtime")) for prop in RUNTIME_PROPERTIES),
     ]

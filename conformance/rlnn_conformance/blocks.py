@@ -7,6 +7,9 @@ from rlnn_core.blocks.estimators import GAE, NStep, ReinforcePlusPlus, ReMax, To
 from rlnn_core.blocks.group_estimator import GroupAdvantage
 from rlnn_core.blocks.policy_losses import ClippedPolicyLoss, SurrogateLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss, HuberValueLoss
+from rlnn_core.networks.actor_critic import ActorCritic
+from rlnn_core.networks.actors import DeterministicPolicy, StochasticPolicy
+from rlnn_core.networks.critics import ContinuousQFunction, QFunction
 
 _ALL: tuple[type[Bound], ...] = (
     *(GAE, NStep, VTrace, TokenGAE, ReinforcePlusPlus, ReMax, GroupAdvantage),
@@ -14,3 +17,7 @@ _ALL: tuple[type[Bound], ...] = (
     *(EntropyTuner, SteppedEntropy, ProportionalKL, DoublingKL),
 )
 BLOCKS = {block.__name__: block for block in _ALL}
+_NETWORKS: tuple[type[Bound], ...] = (
+    *(ActorCritic, QFunction, ContinuousQFunction, StochasticPolicy, DeterministicPolicy),
+)
+NETWORKS = {network.__name__: network for network in _NETWORKS}

@@ -1,6 +1,7 @@
 """What it means for a class to belong to one backend."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -30,6 +31,12 @@ class Bound:
 
 def bind(block: type[B], engine: BaseEngine) -> type[B]:
     """`block` for an engine that is known only at run time."""
+    bound: type[B] = _subclass(block, engine)  # type: ignore[arg-type]
+    return bound
+
+
+@cache
+def _subclass(block: type, engine: BaseEngine) -> Any:
     return type(block.__name__, (block,), {"engine": engine, "__module__": block.__module__})
 
 

@@ -5,10 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from rlnn_core import checks
-from rlnn_core.arrays import Array
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.bound import Bound, is_host_data, to_native
 from rlnn_core.errors import ArgumentTypeError, DivergedError, TracingError
+from rlnn_core.runtime import Runtime
 from rlnn_core.tensor_data import TensorData
 from rlnn_core.value_checks import checking_values
 
@@ -78,3 +81,19 @@ class Controller(Bound, ABC, Generic[State]):
                 "compiler; use the pure init() and step() there"
             )
         return float(self.engine.to_numpy(scalar))
+
+
+class ControllerState:
+    """A controller's state as one part of a checkpoint."""
+
+    def __init__(self, controller: Controller[Any], runtime: Runtime) -> None:
+        self._controller, self._runtime = controller, runtime
+
+    def state(self) -> dict[str, HostArray]:
+        engine = self._runtime.engine
+        fields = to_native(engine, self._controller.state)._asdict()
+        return {name: np.array(engine.to_numpy(x)) for name, x in fields.items()}
+
+    def restore(self, state: dict[str, HostArray]) -> None:
+        arrays = {name: self._runtime.asarray(x) for name, x in state.items()}
+        self._controller.state = type(self._controller.state)(**arrays)

@@ -11,8 +11,8 @@ from rlnn_core.arrays import A, Array
 from rlnn_core.blocks.bound import Bound
 from rlnn_core.call import Call
 from rlnn_core.maths.metrics import token_means
-from rlnn_core.maths.reductions import REDUCTIONS, Reduce, reduce_tokens
-from rlnn_core.maths.value_losses import clipped_errors, huber, read_errors
+from rlnn_core.maths.reductions import REDUCTIONS, Reduce
+from rlnn_core.maths.value_losses import clipped_errors, huber, read_errors, reduce_weighted
 from rlnn_core.records import Loss
 
 
@@ -30,16 +30,17 @@ class _ValueLoss(Bound, ABC):
         returns: A,
         mask: A | None = None,
         *,
+        weights: A | None = None,
         denominator: A | float | None = None,
     ) -> Loss[A]:
         def loss(denominator: Any, **arrays: Any) -> Loss[Any]:
             call = Call(**arrays)
             losses, clipped, counted = self._per_token(call)
-            value = reduce_tokens(call, losses, counted, self.reduce, denominator)
+            value = reduce_weighted(call, losses, counted, self.reduce, denominator)
             return Loss(value, token_means(call, losses, counted, {"clip_fraction": clipped}))
 
         arrays = {"values": values, "old_values": old_values, "returns": returns, "mask": mask}
-        return self._run(loss, denominator=denominator, **arrays)
+        return self._run(loss, denominator=denominator, **arrays, weights=weights)
 
     @abstractmethod
     def _per_token(self, call: Call[Any]) -> tuple[Array, Array, Array]:

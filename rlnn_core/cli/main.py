@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from rlnn_core.cli import backends, conform, presets, train
+from rlnn_core.cli import backends, conform, presets, runs, train
 from rlnn_core.errors import DivergedError, RlnnError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="rlnn", description="Reinforcement learning on PyTorch, JAX and MLX."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, conform, backends, presets):
+    for command in (train, runs, conform, backends, presets):
         command.add_to(commands)
     arguments, rest = parser.parse_known_args(argv)
     # argparse stops collecting positionals at the first flag, so later overrides arrive as `rest`.

@@ -1,5 +1,6 @@
 """Reading settings from a TOML file and from `key=value` text."""
 
+import json
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
@@ -15,28 +16,36 @@ S = TypeVar("S", bound=Settings)
 _WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def merge(base: S, update: Mapping[str, Any]) -> S:
-    """`base` with the entries of `update` that are not None. Text is read as the setting's type."""
+def merge(base: S, update: Mapping[str, Any], *, nulls: bool = False) -> S:
+    """`base` with the entries of `update`, less any None unless `nulls`. Text is read by type."""
     kinds = {setting.name: setting.type for setting in fields(base)}
     changes = {}
     for key, value in update.items():
-        if value is None:
+        if value is None and not nulls:
             continue
         if key not in kinds:
             raise ConfigError(f"unknown setting {key!r}; {suggestion(key, kinds)}")
-        changes[key] = _coerced(key, value, kinds[key])
+        changes[key] = None if value is None else _coerced(key, value, kinds[key])
     return replace(base, **changes)
 
 
-def merge_toml(base: S, path: str | PathLike[str]) -> S:
+def merge_file(base: S, path: str | PathLike[str], algorithm: str | None = None) -> S:
+    """`base` with a TOML file's settings, or those of a run's or `rlnn config`'s JSON."""
     file = Path(path).absolute()
     try:
-        return merge(base, tomllib.loads(file.read_text(encoding="utf-8-sig")))
+        text = file.read_text(encoding="utf-8-sig")
+        if not text.lstrip().startswith("{"):
+            return merge(base, tomllib.loads(text))
+        stored = json.loads(text)
+        stored.pop("format_version", None)
+        if (theirs := stored.pop("algorithm", algorithm)) != algorithm and algorithm is not None:
+            raise ConfigError(f"these are settings of {theirs}, and not of {algorithm}")
+        return merge(base, stored, nulls=True)
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ConfigError(f"{file} is not UTF-8, which TOML requires; save it as that") from error
-    except (tomllib.TOMLDecodeError, ConfigError) as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{file}: {error}") from error
 
 
@@ -62,7 +71,8 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
         if optional and value == "none":
             return None
         if get_origin(kind) is tuple:
-            value = [item.strip() for item in value.strip("[]()").split(",") if item.strip()]
+            items = (item.strip().strip("'\"") for item in given.strip().strip("[]()").split(","))
+            value = [item for item in items if item]
         elif kind is bool:
             value = _WORDS.get(value, value)
         elif kind in (int, float):

@@ -12,6 +12,7 @@ EnvSource: TypeAlias = str | Callable[[], gym.Env[Any, Any]]
 """A Gymnasium id, or a function that makes one environment."""
 
 Vector: TypeAlias = VectorEnv[Any, Any, Any]
+AnyEnv: TypeAlias = EnvSource | gym.Env[Any, Any] | Vector
 
 
 def make_env(source: EnvSource) -> gym.Env[Any, Any]:
@@ -47,9 +48,10 @@ def time_limit(env: gym.Env[Any, Any]) -> int | None:
     return limit or None
 
 
-def make_vector_env(source: EnvSource | Vector, copies: int) -> Vector:
+def make_vector_env(source: AnyEnv, copies: int) -> Vector:
     if isinstance(source, VectorEnv):
         return source
+    envs = [source] if isinstance(source, gym.Env) else make_envs(source, copies)
     # Resetting within the step means that no step is spent on a reset.
-    makers = [lambda env=env: env for env in make_envs(source, copies)]
+    makers = [lambda env=env: env for env in envs]
     return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)

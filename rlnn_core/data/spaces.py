@@ -1,4 +1,4 @@
-"""Between Gymnasium's spaces and the flat float32 arrays that networks see."""
+"""Between Gymnasium's spaces and the float32 arrays that networks see."""
 
 import math
 from typing import Any
@@ -14,23 +14,32 @@ _UNBOUNDED = 1e9
 
 
 class ObservationEncoder:
-    """Flattens a Box, scaling bytes from 0..255 to 0..1, and makes a Discrete one-hot."""
+    """Makes a Discrete one-hot, and flattens a Box unless it holds `images`. Bytes go to 0..1."""
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[Any], *, images: bool = False) -> None:
         self._space = _supported(space, "observation", "FlattenObservation")
-        self.size = _size(self._space)
         self.shape = tuple(self._space.shape or ())
+        self.encoded_shape = self.shape if images else (_size(self._space),)
         self._bytes = isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
 
     def __call__(self, observations: HostArray) -> HostArray:
-        """[batch, *shape] to a fresh [batch, size]."""
+        """[batch, *shape] to a fresh [batch, *encoded_shape]."""
         if isinstance(self._space, Discrete):
-            hot = observations[:, None] == self._space.start + np.arange(self.size)
+            hot = observations[:, None] == self._space.start + np.arange(self._space.n)
             if not hot.any(axis=1).all():
                 raise EnvError(f"observations {observations} are not all in {self._space}")
             return np.asarray(hot, np.float32)
-        flat = observations.reshape(len(observations), self.size).astype(np.float32)
-        return flat / 255 if self._bytes else flat
+        shaped = observations.reshape(len(observations), *self.encoded_shape).astype(np.float32)
+        return shaped / 255 if self._bytes else shaped
+
+    def pack(self, encoded: HostArray) -> HostArray:
+        """The smallest form that `unpack` can undo exactly."""
+        if isinstance(self._space, Discrete):
+            return np.asarray(encoded.argmax(axis=1) + self._space.start)
+        return np.rint(encoded * 255).astype(np.uint8) if self._bytes else encoded
+
+    def unpack(self, packed: HostArray) -> HostArray:
+        return packed if packed.dtype == np.float32 else self(packed)
 
 
 class ActionDecoder:
@@ -43,9 +52,11 @@ class ActionDecoder:
         self._space = _supported(space, "action", "TransformAction")
         self.discrete = isinstance(space, Discrete)
         self.size = _size(self._space)
+        self.bounded = False
         if isinstance(space, Box):
             low, high = space.low.astype(float), space.high.astype(float)
             bounded = np.maximum(np.abs(low), np.abs(high)) < _UNBOUNDED
+            self.bounded = bool(bounded.all())
             near_zero = np.clip(0, low, high)
             low, high = (
                 np.where(bounded, low, near_zero - 1),

@@ -3,258 +3,195 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from rlnn_core import checks
 from rlnn_core.arrays import Array, HostArray
-from rlnn_core.blocks.bound import Bound, bind
+from rlnn_core.blocks.bound import bind
 from rlnn_core.blocks.estimators import GAE
-from rlnn_core.blocks.policy_losses import ClippedPolicyLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss
-from rlnn_core.data.reward_scale import RewardScaler
+from rlnn_core.data.normalizers import RewardScaler
 from rlnn_core.data.rollout import Rollout
-from rlnn_core.errors import ArgumentTypeError, DivergedError, ShapeError, require_extra
-from rlnn_core.learners.ppo_config import PPOConfig
-from rlnn_core.maths.reductions import aggregate
+from rlnn_core.errors import ArgumentValueError
+from rlnn_core.learners.batches import checked_rollout
+from rlnn_core.learners.configs import PPOConfig
+from rlnn_core.learners.env_learner import EnvLearner, mean_metrics
+from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.maths.whitening import whiten
-from rlnn_core.nn.mlp import MLP
+from rlnn_core.networks.actor_critic import ActorCritic
+from rlnn_core.networks.network import stage
+from rlnn_core.networks.protocols import PPOStepConfig
 from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
-from rlnn_core.records import Loss, Trajectory
-from rlnn_core.runtime import Adam, Module, Optimizer
+from rlnn_core.records import Trajectory
+from rlnn_core.runtime import Adam, Module
+from rlnn_core.storage.state import Stateful
 from rlnn_core.trees import map_leaves
-from rlnn_core.value_checks import refuse
 
 if TYPE_CHECKING:
-    from rlnn_core.data.envs import EnvSource, Vector
+    from rlnn_core.data.envs import AnyEnv
 
 
 class _Batch(NamedTuple):
     observations: Array
     actions: Array
-    log_probs: Array
-    values: Array
+    old_log_probs: Array
     advantages: Array
     returns: Array
+    old_values: Array
     mask: Array
 
 
-class PPO(Bound):
-    """PPO for Box or Discrete observations and actions, with separate actor and critic MLPs.
+class PPO(EnvLearner):
+    """PPO for Box or Discrete observations and actions.
 
-    `env` is a Gymnasium id, a function that makes an environment, or a vector environment in any
-    reset mode. `estimator`, `policy_loss` and `value_loss` replace those that `config` describes.
-    Weights, noise and shuffles all come from `seed` through NumPy, so backends can be compared.
-    `actor` and `critic` are native modules.
+    `actor` and `critic` are your own native modules, as `ActorCritic` describes them. `estimator`,
+    `policy_loss` and `value_loss` replace those that `config` describes.
     """
+
+    algorithm = "ppo"
+    _config_type = PPOConfig
+    _structural = (*EnvLearner._structural, "normalize_observations")
+    config: PPOConfig
 
     def __init__(
         self,
-        env: EnvSource | Vector,
+        env: AnyEnv,
         config: PPOConfig | None = None,
         *,
         seed: int = 0,
         device: str | None = None,
+        actor: Module | None = None,
+        critic: Module | None = None,
         estimator: AdvantageEstimator | None = None,
         policy_loss: PolicyLoss | None = None,
         value_loss: ValueLoss | None = None,
     ) -> None:
-        require_extra("train", "gymnasium")
-        from rlnn_core.data.collector import Collector
-        from rlnn_core.data.envs import make_vector_env
-
-        self.config = config = PPOConfig() if config is None else config
-        if not isinstance(config, PPOConfig):
-            raise ArgumentTypeError(f"config must be a PPOConfig, got {type(config).__name__}")
+        super().__init__(env, config, seed, device)
+        config, decode = self.config, self._collector.decode
+        if policy_loss is not None and config.clip_schedule != "constant":
+            raise ArgumentValueError("clip_schedule cannot reach your own policy_loss; drop one")
         value_clip = math.inf if config.value_clip_eps is None else config.value_clip_eps
+        head = CategoricalPolicy if decode.discrete else GaussianPolicy
+        self.network = network = bind(ActorCritic, self.engine)(
+            self._modules.make(actor, decode.size, gain=0.01, head=head),
+            self._modules.make(critic, 1),
+            discrete=decode.discrete,
+            adam=Adam(eps=config.adam_eps),
+            policy_loss=policy_loss,
+            value_loss=value_loss or bind(ClippedValueLoss, self.engine)(value_clip),
+            device=device,
+        )
+        if actor is not None:
+            self._modules.probe("actor", lambda x: network._policy(x)[0], decode.size)
+        if critic is not None:
+            self._modules.probe("critic", network.value)
+        self.actor, self.critic = network.actor, network.critic
+        self._networks, self._interval = {"network": network}, config.rollout_steps
         self._estimator = estimator or bind(GAE, self.engine)(config.gamma, config.lam)
-        self._policy_loss = policy_loss or bind(ClippedPolicyLoss, self.engine)(config.clip_eps)
-        self._value_loss = value_loss or bind(ClippedValueLoss, self.engine)(value_clip)
-        self.runtime = runtime = self.engine.runtime(device)
-
-        self._env = env
         self._scale_rewards = RewardScaler(config.gamma)
-        # Separate streams, so that a wider network meets the same episodes and the same noise.
-        streams = np.random.default_rng(checks.whole_number("seed", seed)).spawn(3)
-        self._rng, weights_rng, env_rng = streams
-        env_seed, self._eval_seed = env_rng.integers(2**30, size=2).tolist()
-        self._collector = Collector(make_vector_env(env, config.num_envs), env_seed)
-        body = (self._collector.encode.size, *config.hidden)
-        head = CategoricalPolicy if self._collector.decode.discrete else GaussianPolicy
-        self._policy = head(MLP((*body, self._collector.decode.size), config.activation, 0.01))
-        critic = MLP((*body, 1), config.activation)
-        self.actor = runtime.module(self._policy, self._policy.init(weights_rng))
-        self.critic = runtime.module(critic, critic.init(weights_rng))
-        adam = Adam(eps=config.adam_eps, max_grad_norm=config.max_grad_norm)
-        optimizer = runtime.optimizer([self.actor, self.critic], adam)
 
-        self._sample = runtime.stage(lambda actor, x, noise: actor(x).sample(noise), self.actor)
-        self._mode = runtime.stage(lambda actor, x: actor(x).mode(), self.actor)
-        self._staged_batch = runtime.stage(self._batch, self.actor, self.critic)
-        self._staged_step = runtime.stage(self._step, optimizer)
+        def sample(network: ActorCritic, inputs: Array, noise: Array) -> Array:
+            return network._policy(inputs).sample(noise)
 
-    @property
-    def steps(self) -> int:
-        """Environment steps taken so far."""
-        return self._collector.steps
-
-    def learn(
-        self, steps: int, *, on_update: Callable[[dict[str, Any]], None] | None = None
-    ) -> Self:
-        """Collect and update until `steps` in all, rounded up to a multiple of the copies.
-
-        The schedule ends at `steps`; to pause along one schedule, use `collect` and `update`.
-        After each update `on_update` gets its metrics, `steps` and the `episode_returns` just seen.
-        """
-        checks.whole_number("steps", steps)
-        while self.steps < steps:
-            progress = self.steps / steps
-            remaining = math.ceil((steps - self.steps) / self._collector.envs.num_envs)
-            rollout = self.collect(length=min(self.config.rollout_steps, remaining))
-            metrics = self.update(rollout, progress=progress)
-            returns = self._collector.take_episode_returns()
-            if on_update is not None:
-                on_update({"steps": self.steps, **metrics, "episode_returns": returns})
-        return self
-
-    def collect(self, *, length: int | None = None) -> Rollout:
-        """Run every copy of the environment for `length` steps, by default `rollout_steps`."""
-
-        def policy(observations: HostArray) -> HostArray:
-            noise = self._policy.noise(self._rng, len(observations))
-            return self.engine.to_numpy(self._sample(observations, noise))
-
-        length = self.config.rollout_steps if length is None else length
-        return self._collector.collect(policy, checks.whole_number("length", length, least=1))
+        self._sample = stage(sample, network, only=["actor"])
+        self._greedy = stage(ActorCritic.deterministic_action, network, only=["actor"])
+        self._staged_batch = stage(self._batch, network, only=["actor", "critic"])
+        self._staged_step = stage(self._step, network)
 
     def update(self, rollout: Rollout, *, progress: float = 0.0) -> dict[str, float]:
         """Train on a rollout of the current policy, and return metrics averaged over its steps.
 
-        `progress`, from 0 to 1, is how far along the learning rate's schedule is.
+        `progress`, from 0 to 1, is how far along the schedules are.
         """
+        checks.number("progress", progress, checks.UNIT)
+        return self._train_on(checked_rollout(rollout, self._collector), progress)
+
+    def _explore(self, inputs: HostArray) -> HostArray:
+        rng, decode = self._rng, self._collector.decode
+        if decode.discrete:
+            noise = rng.random(len(inputs), np.float32)
+        else:
+            noise = rng.standard_normal((len(inputs), decode.size), np.float32)
+        return self._sane(self.engine.to_numpy(self._sample(inputs, noise)))
+
+    def _train_on(self, rollout: Rollout, progress: float) -> dict[str, float]:
         config, size = self.config, rollout.rewards.size
-        left = 1 - checks.number("progress", progress, checks.UNIT)
-        rate = config.learning_rate * (left if config.schedule == "linear" else 1)
+        rate = config.learning_rate * remaining_share(config.schedule, progress)
+        self.network.set_learning_rate(rate)
         if config.scale_rewards:
             rollout = rollout._replace(rewards=self._scale_rewards(rollout))
-        batch, native_rate = self._staged_batch(rollout), self.runtime.asarray(np.array(rate, "f"))
+        batch, scheduled = self._staged_batch(rollout), self._scheduled(progress)
         parts = math.ceil(size / config.minibatch_size)
-        history = [
-            self._staged_step(batch, rows, native_rate)
+        minibatches = (
+            rows
             for _ in range(config.epochs)
             for rows in np.array_split(self._rng.permutation(size), parts)
-        ]
-        metrics = {
-            name: float(
-                np.mean([self.engine.to_numpy(step[name]) for step in history], dtype=float)
-            )
-            for name in sorted(history[0])
-        }
-        watched: dict[str, Any] = {name: metrics[name] for name in ("loss", "grad_norm")}
-        for name, value in {**watched, **self.weights()}.items():
-            if not np.isfinite(value).all():
-                raise DivergedError(
-                    f"training diverged at step {self.steps}: {name} is not finite; "
-                    "lower learning_rate"
-                )
-        return {**metrics, "learning_rate": rate}
+        )
+        history = []
+        for rows in minibatches:
+            history.append(self._staged_step(batch, rows, scheduled))
+            if config.target_kl is not None and self._drift(history[-1]) > config.target_kl:
+                break
+        self.updates += 1
+        metrics = mean_metrics([self._floats(step) for step in history])
+        self._require_finite({name: metrics[name] for name in ("loss", "grad_norm")})
+        self._require_finite(self.weights())
+        return {**metrics, "learning_rate": rate, "optimizer_steps": len(history)}
 
-    def act(self, observations: Any) -> HostArray:
-        """The greedy action for one of the environment's observations, or for a batch of them."""
-        encode, given = self._collector.encode, np.asarray(observations)
-        if given.shape == encode.shape:
-            return self.act(given[None])[0]  # type: ignore[no-any-return]
-        if given.shape[1:] != encode.shape:
-            raise ShapeError(
-                f"observations has shape {given.shape}, but needs {encode.shape} or a batch of that"
-            )
-        refuse("observations", given, ~np.isfinite(given), "finite")
-        return self._collector.decode(self.engine.to_numpy(self._mode(encode(given))))
-
-    def evaluate(self, *, episodes: int = 20, env: EnvSource | None = None) -> float:
-        """The greedy policy's mean return, on fresh environments and on the same seeds each time.
-
-        `env` is needed if training was given a vector environment, which cannot be copied.
-        """
-        from rlnn_core.data.evaluation import mean_return
-
-        source: Any = self._env if env is None else env
-        if source is self._collector.envs:
-            raise ArgumentTypeError("a vector environment cannot be copied; call evaluate(env=ID)")
-        checks.whole_number("episodes", episodes, least=1)
-        return mean_return(source, self.act, episodes, self._eval_seed)
-
-    def weights(self) -> dict[str, HostArray]:
-        """A copy of every parameter, under names that are the same on all backends."""
+    def _scheduled(self, progress: float) -> dict[str, Array]:
+        """The settings that move. The others stay Python numbers, which cost less."""
+        config = self.config
+        schedules = {"clip_eps": config.clip_schedule, "entropy_coef": config.entropy_schedule}
         return {
-            f"{role}.{name}": weight
-            for role, module in (("actor", self.actor), ("critic", self.critic))
-            for name, weight in self.runtime.weights(module).items()
+            name: self.runtime.asarray(
+                np.array(getattr(config, name) * remaining_share(schedule, progress), "f")
+            )
+            for name, schedule in schedules.items()
+            if schedule != "constant"
         }
 
-    def close(self) -> None:
-        """Close the training environments."""
-        self._collector.envs.close()
+    def _drift(self, metrics: dict[str, Array]) -> float:
+        if "approx_kl" not in metrics:
+            raise ArgumentValueError("target_kl needs a policy_loss with the metric 'approx_kl'")
+        return float(self.engine.to_numpy(metrics["approx_kl"]))
 
-    def _batch(self, actor: Module, critic: Module, rollout: Rollout) -> _Batch:
-        xp = self.engine.xp
-        values = critic(rollout.observations)[..., 0]
+    def _batch(self, network: ActorCritic, rollout: Rollout) -> _Batch:
+        xp, shape = self.engine.xp, rollout.rewards.shape
+
+        def flat(x: Array) -> Array:
+            return None if x is None else xp.reshape(x, (-1, *x.shape[2:]))
+
+        observations, actions = flat(rollout.observations), flat(rollout.actions)
+        log_probs, _, values = network.evaluate(observations, actions)
         trajectory = Trajectory(
             rollout.rewards,
-            values=values,
-            next_values=critic(rollout.next_observations)[..., 0],
+            values=xp.reshape(values, shape),
+            next_values=xp.reshape(network.value(flat(rollout.next_observations)), shape),
             terminated=rollout.terminated,
             truncated=rollout.truncated,
             mask=rollout.mask,
         )
-        advantages, returns = self._estimator(trajectory)
-        log_probs = actor(rollout.observations).log_prob(rollout.actions)
-        batch = _Batch(
-            rollout.observations,
-            rollout.actions,
-            log_probs,
-            values,
-            advantages,
-            returns,
-            rollout.mask,
+        advantages, returns = map(flat, self._estimator(trajectory))
+        return _Batch(
+            observations, actions, log_probs, advantages, returns, values, flat(rollout.mask)
         )
-        return _each(batch, lambda x: xp.reshape(x, (-1, *x.shape[2:])))
 
     def _step(
-        self, optimizer: Optimizer, batch: _Batch, rows: Array, rate: Array
+        self, network: ActorCritic, batch: _Batch, rows: Array, scheduled: dict[str, Any]
     ) -> dict[str, Array]:
-        minibatch = _each(batch, lambda x: x[rows])
-        loss, grad_norm = optimizer.minimize(lambda *nets: self._loss(minibatch, *nets), rate)
-        return {"loss": loss.value, "grad_norm": grad_norm, **loss.metrics}
-
-    def _loss(self, batch: _Batch, actor: Module, critic: Module) -> Loss[Array]:
-        config, mask = self.config, batch.mask
-        advantages = (
-            whiten(batch.advantages, mask) if config.whiten_advantages else batch.advantages
+        config, minibatch = self.config, map_leaves(lambda x: None if x is None else x[rows], batch)
+        if config.whiten_advantages:
+            minibatch = minibatch._replace(advantages=whiten(minibatch.advantages, minibatch.mask))
+        settings = PPOStepConfig(
+            config.clip_eps, config.value_coef, config.entropy_coef, config.max_grad_norm
         )
-        distribution = actor(batch.observations)
-        log_probs = distribution.log_prob(batch.actions)
-        policy = self._policy_loss(log_probs, batch.log_probs, advantages, mask)
-        value = self._value_loss(
-            critic(batch.observations)[..., 0], batch.values, batch.returns, mask
-        )
-        if not (isinstance(policy, Loss) and isinstance(value, Loss)):
-            raise ArgumentTypeError(
-                "policy_loss and value_loss must return a Loss, as ClippedPolicyLoss() does"
-            )
-        entropy = aggregate(distribution.entropy(), mask)
-        total = policy.value + config.value_coef * value.value
-        if config.entropy_coef:
-            total = total - config.entropy_coef * entropy
-        terms = {"policy_loss": policy.value, "value_loss": value.value, "entropy": entropy}
-        value_metrics = {f"value_{name}": metric for name, metric in value.metrics.items()}
-        metrics = {**policy.metrics, **value_metrics, **terms}
-        return Loss(total, {k: x for k, x in metrics.items() if k not in ("count", "value_count")})
+        return network.ppo_step(**minibatch._asdict(), config=settings._replace(**scheduled))
 
+    def _end_episodes(self) -> None:
+        self._scale_rewards.end_episodes()
 
-def _each(batch: _Batch, fn: Callable[[Array], Array]) -> _Batch:
-    mapped: _Batch = map_leaves(lambda x: None if x is None else fn(x), batch)
-    return mapped
+    def _parts(self) -> dict[str, Stateful]:
+        return {**super()._parts(), "rewards": self._scale_rewards}

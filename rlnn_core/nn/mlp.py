@@ -10,38 +10,52 @@ import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
-from rlnn_core.maths import kinks
+from rlnn_core.errors import ShapeError
 
 Activation: TypeAlias = Literal["tanh", "relu"]
+HIDDEN_GAIN = math.sqrt(2)
 
 
 @dataclass(frozen=True)
 class MLP:
-    """Linear layers of the given `sizes`, inputs first, with no activation after the last."""
+    """Linear layers of the given `sizes`, inputs first. Several inputs are joined end to end."""
 
     sizes: tuple[int, ...]
     activation: Activation = "tanh"
     output_gain: float = 1.0
+    output_activation: Activation | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.sizes[-1]
 
     def init(self, rng: np.random.Generator) -> dict[str, HostArray]:
         """Orthogonal weights, [outputs, inputs], and zero biases."""
         weights = {}
         for layer, (inputs, outputs) in enumerate(pairwise(self.sizes)):
-            gain = self.output_gain if layer == len(self.sizes) - 2 else math.sqrt(2)
-            weights[f"weight{layer}"] = (gain * _orthogonal(rng, outputs, inputs)).astype("f", "C")
+            gain = self.output_gain if layer == len(self.sizes) - 2 else HIDDEN_GAIN
+            weights[f"weight{layer}"] = orthogonal(rng, outputs, inputs, gain)
             weights[f"bias{layer}"] = np.zeros(outputs, np.float32)
         return weights
 
-    def __call__(self, engine: BaseEngine, weights: Mapping[str, Array], x: Array) -> Array:
-        xp = engine.xp
+    def __call__(self, engine: BaseEngine, weights: Mapping[str, Array], *inputs: Array) -> Array:
+        if sum(x.shape[-1] for x in inputs) != self.sizes[0]:
+            shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
+            raise ShapeError(f"this network takes {self.sizes[0]} features in all, got {shapes}")
+        x = inputs[0] if len(inputs) == 1 else engine.xp.concat(list(inputs), axis=-1)
         for layer in range(len(self.sizes) - 1):
-            if layer > 0:
-                x = xp.tanh(x) if self.activation == "tanh" else kinks.relu(xp, x)
+            x = activate(engine, self.activation if layer else None, x)
             x = engine.linear(x, weights[f"weight{layer}"], weights[f"bias{layer}"])
+        return activate(engine, self.output_activation, x)
+
+
+def activate(engine: BaseEngine, activation: Activation | None, x: Array) -> Array:
+    if activation is None:
         return x
+    return engine.xp.tanh(x) if activation == "tanh" else engine.relu(x)
 
 
-def _orthogonal(rng: np.random.Generator, rows: int, columns: int) -> HostArray:
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> HostArray:
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
     q = q * np.sign(np.diag(r))  # QR's signs vary between LAPACK builds.
-    return np.asarray(q if rows >= columns else q.T)
+    return np.asarray(gain * (q if rows >= columns else q.T), np.float32, "C")

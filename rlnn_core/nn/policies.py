@@ -8,19 +8,16 @@ import numpy as np
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.maths.distributions import Categorical, Gaussian
+from rlnn_core.nn.cnn import CNN
 from rlnn_core.nn.mlp import MLP
 
 
 @dataclass(frozen=True)
 class CategoricalPolicy:
-    body: MLP
+    body: MLP | CNN
 
     def init(self, rng: np.random.Generator) -> dict[str, HostArray]:
         return self.body.init(rng)
-
-    def noise(self, rng: np.random.Generator, batch: int) -> HostArray:
-        """What the distribution's `sample` takes."""
-        return rng.random(batch, np.float32)
 
     def __call__(
         self, engine: BaseEngine, weights: Mapping[str, Array], observations: Array
@@ -32,14 +29,10 @@ class CategoricalPolicy:
 class GaussianPolicy:
     """The body gives the mean. The spread is learnt, and ignores the observation."""
 
-    body: MLP
+    body: MLP | CNN
 
     def init(self, rng: np.random.Generator) -> dict[str, HostArray]:
-        return {**self.body.init(rng), "log_std": np.zeros(self.body.sizes[-1], np.float32)}
-
-    def noise(self, rng: np.random.Generator, batch: int) -> HostArray:
-        """What the distribution's `sample` takes."""
-        return rng.standard_normal((batch, self.body.sizes[-1]), np.float32)
+        return {**self.body.init(rng), "log_std": np.zeros(self.body.outputs, np.float32)}
 
     def __call__(
         self, engine: BaseEngine, weights: Mapping[str, Array], observations: Array

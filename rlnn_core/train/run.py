@@ -1,76 +1,108 @@
-"""One training run from start to finish, told on the terminal."""
+"""Starting, resuming and scoring a run."""
 
-import time
-from collections import deque
+import pkgutil
+import sys
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
-from tqdm import tqdm
-
-from rlnn_core.blocks.bound import bind
-from rlnn_core.data.envs import make_env
-from rlnn_core.errors import ConfigError
-from rlnn_core.learners.ppo import PPO
+from rlnn_core.config.references import find_function
+from rlnn_core.errors import CheckpointError, ConfigError, require_extra
+from rlnn_core.learners.learner import Callback
+from rlnn_core.storage.checkpoint import open_checkpoint
 from rlnn_core.train import hardware
-from rlnn_core.train.run_config import PPORunConfig
-from rlnn_core.train.run_folder import RunFolder, require_unused
+from rlnn_core.train.algorithms import ALGORITHMS
+from rlnn_core.train.job import Job
+from rlnn_core.train.loop import Loop
+from rlnn_core.train.run_config import RunConfig
+from rlnn_core.train.run_folder import CONFIG, SUMMARY, RunFolder, require_unused
 
-_RECENT_EPISODES = 20
 
-
-def train_ppo(config: PPORunConfig, out: Path | None) -> None:
-    env = config.env
-    if env is None:
-        raise ConfigError("no environment was given; pass one such as --env CartPole-v1")
-    # Refuse what can be refused before a framework is imported, and before a folder is made.
+def train(algorithm: str, config: RunConfig, out: Path | None) -> int:
+    """Returns the exit status. Nothing is written until all that can be checked has been."""
     if out is not None:
         require_unused(out)
-    make_env(env).close()
-    engine, device = hardware.choose(config.backend, config.device)
-    config = replace(config, backend=engine.name, device=device)
-    with closing(bind(PPO, engine)(env, config, seed=config.seed, device=device)) as agent:
-        folder = RunFolder.create(out, f"ppo-{env}", {"algorithm": "ppo", **asdict(config)})
-        print(f"PPO on {env} with {engine.name} {engine.version()} on {device}, in {folder.path}")
-        initial_score = agent.evaluate(episodes=config.eval_episodes)
-        seconds = _learn(agent, config.steps, folder)
-        folder.save_weights(agent.weights())
-        final_score = agent.evaluate(episodes=config.eval_episodes)
-    folder.save_summary(
-        {
-            "algorithm": "ppo",
-            "env": env,
-            "backend": engine.name,
-            "device": device,
-            "seed": config.seed,
-            "steps": agent.steps,
-            "train_seconds": seconds,
-            "initial_score": initial_score,
-            "final_score": final_score,
-        }
-    )
-    print(
-        f"Evaluation return: {final_score:.1f} (mean of {config.eval_episodes} episodes; "
-        f"{initial_score:.1f} before), after {agent.steps} steps in {seconds:.1f} s"
-    )
+    job, callbacks = _job(algorithm, config), _callbacks(config)
+    if out is None and (out := job.default_folder()) is not None:
+        require_unused(out)
+    with closing(_build(job)) as learner:
+        folder = RunFolder.create(out, f"{algorithm}-{job.task}", _resolved(job))
+        with folder.locked():
+            return Loop(job, learner, folder, callbacks, {}).run()
 
 
-def _learn(agent: PPO, steps: int, folder: RunFolder) -> float:
-    """Train with a progress bar and a log, and return the seconds that it took."""
-    recent: deque[float] = deque(maxlen=_RECENT_EPISODES)
-    start = time.perf_counter()
-    with tqdm(total=steps, unit="step", mininterval=0.5, dynamic_ncols=True) as bar:
+def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
+    """Go on from the latest checkpoint, or from the start if the run never reached one."""
+    with folder.locked():
+        latest = _latest(folder)
+        if latest is None and (folder.path / SUMMARY).exists():
+            raise CheckpointError(f"{folder.path} holds no checkpoint to resume from")
+        job, callbacks = _job(algorithm, config), _callbacks(config)
+        with closing(_build(job)) as learner:
+            notes = {} if latest is None else _load(learner, folder, replay=True)
+            if job.total < learner.steps and job.total != notes.get("total"):
+                raise ConfigError(
+                    f"--steps is the new total, and {folder.path} already has {learner.steps}"
+                )
+            folder.save(CONFIG, _resolved(job))
+            return Loop(job, learner, folder, callbacks, notes).run()
 
-        def on_update(record: dict[str, Any]) -> None:
-            recent.extend(record.pop("episode_returns"))
-            recent_return = fmean(recent) if recent else None
-            seconds = round(time.perf_counter() - start, 3)
-            folder.log({**record, "recent_return": recent_return, "seconds": seconds})
-            if recent_return is not None:
-                bar.set_postfix_str(f"return {recent_return:.1f}", refresh=False)
-            bar.update(min(record["steps"], steps) - bar.n)
 
-        agent.learn(steps, on_update=on_update)
-    return time.perf_counter() - start
+def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
+    latest, job = _latest(folder), _job(algorithm, config)
+    with closing(_build(job, training=False)) as learner:
+        if latest is not None:
+            _load(learner, folder, replay=False)
+        elif not job.load_exported(learner, folder.path):
+            raise CheckpointError(f"{folder.path} holds no checkpoint yet")
+        print(f"{latest or folder.path}, with {job.config.backend} on {job.config.device}")
+        print(job.describe(job.score(learner)))
+
+
+def _job(algorithm: str, config: RunConfig) -> Job:
+    job: Job = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(algorithm, config)
+    return job
+
+
+def _callbacks(config: RunConfig) -> list[Callback]:
+    if config.tensorboard:
+        require_extra("tensorboard", "tensorboardX")
+    return [find_function("callbacks", reference) for reference in config.callbacks]
+
+
+def _build(job: Job, *, training: bool = True) -> Any:
+    engine, device = hardware.choose(job.config.backend, job.config.device)
+    job.config = replace(job.config, backend=engine.name, device=device)
+    learner = job.build(engine, device, training=training)
+    if training and (advice := learner.runtime.advice()):
+        print(f"rlnn: {advice}", file=sys.stderr)
+    return learner
+
+
+def _resolved(job: Job) -> dict[str, Any]:
+    return {"algorithm": job.algorithm, **asdict(job.config)}
+
+
+def _latest(folder: RunFolder) -> Path | None:
+    """The newest checkpoint, refused now if it is foreign or too new."""
+    if not (found := folder.checkpoints()):
+        return None
+    try:
+        open_checkpoint(found[-1])
+    except CheckpointError as error:
+        raise _with_way_out(error, found) from error
+    return found[-1]
+
+
+def _load(learner: Any, folder: RunFolder, *, replay: bool) -> dict[str, Any]:
+    found = folder.checkpoints()
+    try:
+        return dict(learner.load(found[-1], replay=replay))
+    except CheckpointError as error:
+        raise _with_way_out(error, found) from error
+
+
+def _with_way_out(error: CheckpointError, found: list[Path]) -> CheckpointError:
+    older = f". Move {found[-1]} away to use {found[-2].name} instead" if found[1:] else ""
+    return CheckpointError(f"{error}{older}")

@@ -3,19 +3,46 @@
 from dataclasses import dataclass
 
 from rlnn_core.config.settings import COUNT, NATURAL, Settings, within
-from rlnn_core.learners.ppo_config import PPOConfig
+from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(Settings):
-    env: str | None = None
-    steps: int = within(100_000, COUNT)
-    seed: int = within(0, NATURAL)
     backend: str | None = None
     device: str | None = None
-    eval_episodes: int = within(20, COUNT)
+    keep_checkpoints: int = within(2, COUNT)
+    tensorboard: bool = False
+    callbacks: tuple[str, ...] = ()
+    """Functions of the learner and its latest record, each as `module:function`."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPORunConfig(PPOConfig, RunConfig):
+class EnvRunConfig(RunConfig):
+    env: str | None = None
+    steps: int = within(100_000, COUNT)
+    seed: int = within(0, NATURAL)
+    eval_episodes: int = within(20, COUNT)
+    eval_steps: int = within(0, NATURAL)
+    """Steps between evaluations during the run. 0 is none."""
+    save_steps: int = within(20_000, NATURAL)
+    """Steps between checkpoints. 0 leaves only the one at the end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPORunConfig(PPOConfig, EnvRunConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACRunConfig(SACConfig, EnvRunConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3RunConfig(TD3Config, EnvRunConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNRunConfig(DQNConfig, EnvRunConfig):
     pass

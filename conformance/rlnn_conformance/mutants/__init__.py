@@ -1,6 +1,11 @@
 """Faults planted on purpose, to show that the suite catches them."""
 
-from rlnn_conformance.mutants import engines, functions, gradients
+from rlnn_conformance.mutants import engines, functions, gradients, networks
 from rlnn_conformance.mutants.mutant import Mutant
 
-MUTANTS: tuple[Mutant, ...] = (*functions.MUTANTS, *gradients.MUTANTS, *engines.MUTANTS)
+MUTANTS: tuple[Mutant, ...] = (
+    *functions.MUTANTS,
+    *gradients.MUTANTS,
+    *engines.MUTANTS,
+    *networks.MUTANTS,
+)

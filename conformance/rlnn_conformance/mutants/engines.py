@@ -114,7 +114,7 @@ MUTANTS = (
     Mutant(
         "the learning rate is never set",
         "optimiser",
-        "rlnn_torch.runtime:TorchOptimizer.minimize",
+        "rlnn_torch.runtime:TorchOptimizer._apply",
         "self._adam.param_groups[0]['lr'] = learning_rate",
         "pass",
         "training",
@@ -122,7 +122,7 @@ MUTANTS = (
     Mutant(
         "clipping scales small gradients up",
         "optimiser",
-        "rlnn_torch.runtime:TorchOptimizer.minimize",
+        "rlnn_torch.runtime:TorchOptimizer._apply",
         "max=1.0",
         "max=1.0 if self._max_norm > 1e9 else 1e9",
         "training",
@@ -131,8 +131,8 @@ MUTANTS = (
         "a shared trunk is listed twice",
         "optimiser",
         "rlnn_torch.runtime:TorchOptimizer.__init__",
-        "for p in torch.nn.ModuleList(modules).parameters()",
-        "for module in modules for p in module.parameters()",
+        "named_parameters()",
+        "named_parameters(remove_duplicate=False)",
         "training",
     ),
     Mutant(

@@ -6,6 +6,7 @@ from rlnn_conformance.properties import (
     edges,
     engine,
     gradients,
+    networks,
     state,
     structure,
     training,
@@ -16,3 +17,4 @@ from rlnn_conformance.properties import (
 PROPERTIES = properties_of(values, gradients, edges, structure, state, arrays, transforms)
 ENGINE_PROPERTIES = properties_of(engine)
 RUNTIME_PROPERTIES = properties_of(training)
+NETWORK_PROPERTIES = properties_of(networks)

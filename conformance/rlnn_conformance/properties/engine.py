@@ -7,7 +7,7 @@ import numpy as np
 import rlnn_core
 from rlnn_conformance.check import promise
 from rlnn_conformance.compare import expect_close
-from rlnn_conformance.oracle import advantages, distributions
+from rlnn_conformance.oracle import advantages, distributions, layers
 from rlnn_conformance.oracle.tables import Index, fill
 from rlnn_conformance.strategies import Case, Draw
 from rlnn_conformance.subject import Subject
@@ -85,19 +85,30 @@ def gae_kernel_on_large_inputs(subject: Subject, draw: Draw) -> None:
 
 @promise(share=0.3)
 def layer_kernels_equal_their_defaults(subject: Subject, draw: Draw) -> None:
-    """`linear` and `log_softmax`, and their defaults, match the oracle."""
+    """`linear`, `relu`, `conv2d` and `log_softmax`, and their defaults, match the oracle."""
     engine = subject.engine
     x, weight, bias = draw.reals((3, 5)), draw.reals((3, 5)), draw.reals((3,))
     logits = x * 50 + draw.choice(0.0, 1000.0)
     product = fill((3, 3), None, lambda at: math.fsum(x[at[0]] * weight[at[1]]) + bias[at[1]])
     normalised = np.array([distributions.log_softmax(row) for row in logits])
+    image = {"images": draw.reals((2, 7, 6, 2)), "weight": draw.reals((3, 3, 3, 2)), "bias": bias}
     for name, case, expected in (
+        ("relu", {"x": x}, fill(x.shape, None, lambda at: max(x[at], 0))),
+        ("conv2d", {**image, "stride": 2}, layers.conv2d(**image, stride=2)),
         ("linear", {"x": x, "weight": weight, "bias": bias}, product),
         ("log_softmax", {"logits": logits}, normalised),
     ):
         arrays = subject.native(case).values()
         for got in (getattr(engine, name)(*arrays), getattr(BaseEngine, name)(engine, *arrays)):
             expect_close(name, case, engine.to_numpy(got), expected)
+
+
+@promise(level="gradients", share=0)
+def relu_has_no_gradient_at_zero(subject: Subject, draw: Draw) -> None:
+    """A unit that is exactly 0, as zero inputs and biases make it, trains alike everywhere."""
+    engine, x = subject.engine, np.array([-1.0, 0.0, 1.0])
+    _, got = engine.value_and_grad(lambda x: (engine.xp.sum(engine.relu(x)), ()), subject.array(x))
+    expect_close("the gradient", {"x": x}, engine.to_numpy(got), np.array([0.0, 0.0, 1.0]))
 
 
 @promise(share=0.2)

@@ -110,3 +110,27 @@ def staged_code_sees_current_weights(subject: Subject, draw: Draw) -> None:
     expect_close(
         "the output after a step", {"w": start}, subject.engine.to_numpy(infer(x)), expected
     )
+
+
+@promise(level="training", share=0.05, shrinks=False)
+def restored_state_goes_on_alike(subject: Subject, draw: Draw) -> None:
+    """Weights and moments put into code that is already staged give the same next step."""
+    runtime, start = subject.engine.runtime(), 2.0 + draw.reals((3,)) / 4
+    module = runtime.module(_quadratic, {"w": start.astype("f")})
+    optimizer = runtime.optimizer([module], Adam(**_SETTINGS[1]))
+    train = runtime.stage(
+        lambda optimizer, x, rate: optimizer.minimize(lambda net: Loss(net(x), {}), rate)[1],
+        optimizer,
+    )
+    first, second = ((np.full(3, x, "f"), np.array(0.5, "f")) for x in (1.0, -4.0))
+    train(*first)
+    weights = runtime.weights(module)
+    moments = {name: np.array(x) for name, x in optimizer.moments().items()}
+    if sorted(moments) != (names := ["0.w.m", "0.w.v", "steps"]):
+        raise Violation("moments need the same names on every backend", {}, sorted(moments), names)
+    train(*second)
+    expected = runtime.weights(module)["w"]
+    runtime.set_weights(module, weights)
+    optimizer.set_moments(moments)
+    train(*second)
+    expect_close("a weight after the repeat", {"w": start}, runtime.weights(module)["w"], expected)

@@ -29,8 +29,12 @@ def _clipped(draw: Draw) -> Case:
     return {**_with_old_values(draw), **options}
 
 
+def _with_weights(draw: Draw, case: Case, shape: Shape | None = None) -> Case:
+    return {**case, **draw.options(weights=(1 + draw.reals(shape or case["values"].shape) / 2,))}
+
+
 def _weighted(draw: Draw, shape: Shape) -> Case:
-    return {**masked_reduction(draw, shape), **draw.options(weights=(1 + draw.reals(shape) / 2,))}
+    return _with_weights(draw, masked_reduction(draw, shape), shape)
 
 
 def _regression(draw: Draw) -> Case:
@@ -92,6 +96,7 @@ _CLIPPED = Spec(
 _CLASS = replace(
     _CLIPPED,
     name="ClippedValueLoss",
+    draw=lambda draw: _with_weights(draw, _clipped(draw)),
     oracle=oracle.clipped_with_metrics,
     outputs=("loss", *VALUE_METRICS),
     metrics=len(VALUE_METRICS),
@@ -104,7 +109,7 @@ SPECS = (
     replace(
         _CLASS,
         name="HuberValueLoss",
-        draw=lambda draw: {**_with_old_values(draw), **draw.options(delta=_DELTAS)},
+        draw=lambda draw: _with_weights(draw, _with_old_values(draw) | draw.options(delta=_DELTAS)),
         oracle=oracle.huber_with_metrics,
         shows_nan=("values", "returns"),
         stated=(),

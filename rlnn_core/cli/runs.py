@@ -1,0 +1,69 @@
+"""`rlnn resume`, `rlnn eval` and `rlnn plot`: the commands that read run folders."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.cli import settings
+from rlnn_core.errors import require_extra
+from rlnn_core.train.run_folder import RunFolder
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("resume", help="go on with a run, on any backend")
+    _add_stored_run(parser)
+    parser.add_argument("--steps", metavar="N", help="the new total (default: the run's own)")
+    parser.set_defaults(run=resume)
+    parser = commands.add_parser("eval", help="score a run's latest checkpoint")
+    _add_stored_run(parser)
+    parser.set_defaults(run=evaluate)
+    parser = commands.add_parser("plot", help="draw the learning curves of runs")
+    parser.add_argument("folders", nargs="+", metavar="DIR", type=Path)
+    parser.add_argument(
+        "--out",
+        "--png",
+        metavar="FILE",
+        type=Path,
+        help="(default: curves.png, in the run's folder if there is one run, and otherwise here)",
+    )
+    parser.add_argument("--metric", help="a key of the log (default: the return or reward)")
+    parser.set_defaults(run=plot)
+
+
+def resume(arguments: argparse.Namespace) -> int:
+    stored = _stored_run(arguments)
+    from rlnn_core.train import run
+
+    return run.resume(*stored)
+
+
+def evaluate(arguments: argparse.Namespace) -> int:
+    stored = _stored_run(arguments)
+    from rlnn_core.train import run
+
+    run.evaluate(*stored)
+    return 0
+
+
+def plot(arguments: argparse.Namespace) -> int:
+    require_extra("train", "matplotlib")
+    from rlnn_core.train.plot import plot
+
+    first, *others = arguments.folders
+    out = arguments.out or (Path() if others else first) / "curves.png"
+    plot(arguments.folders, out, arguments.metric)
+    print(out)
+    return 0
+
+
+def _add_stored_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="a run folder")
+    settings.add_hardware(parser, "the run's own")
+    settings.add_overrides(parser)
+
+
+def _stored_run(arguments: argparse.Namespace) -> tuple[RunFolder, str, Any]:
+    settings.require_training()
+    folder = RunFolder(arguments.folder)
+    algorithm, stored = folder.config()
+    return folder, algorithm, settings.of_stored_run(arguments, algorithm, stored)

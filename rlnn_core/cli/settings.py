@@ -1,0 +1,60 @@
+"""The arguments that several commands share, and the settings that they add up to."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.config.sources import apply_overrides, merge, merge_file
+from rlnn_core.errors import ConfigError, require_extra
+from rlnn_core.train.algorithms import ALGORITHMS
+
+_FLAGS = ("env", "steps", "seed", "backend", "device")
+
+
+def require_training() -> None:
+    require_extra("train", "gymnasium", "msgspec", "psutil", "safetensors", "tqdm")
+
+
+def add_hardware(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument("--backend", metavar="B", help=f"torch, jax or mlx (default: {default})")
+    parser.add_argument("--device", metavar="D", help="see `rlnn backends` (default: the best)")
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="any setting")
+
+
+def add_new_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("algorithm", choices=ALGORITHMS)
+    parser.add_argument("--env", metavar="ID", help="a Gymnasium id, such as CartPole-v1")
+    parser.add_argument("--steps", metavar="N", help="environment steps (default: 100000)")
+    add_hardware(parser, "the best here")
+    parser.add_argument(
+        "--config", metavar="FILE", type=Path, help="settings, as TOML or as a run's JSON"
+    )
+    parser.add_argument("--seed", metavar="N", help="(default: 0)")
+    add_overrides(parser)
+
+
+def of_new_run(arguments: argparse.Namespace) -> Any:
+    config = ALGORITHMS[arguments.algorithm].config()
+    if arguments.config is not None:
+        config = merge_file(config, arguments.config, arguments.algorithm)
+    return _with_arguments(config, arguments, arguments.algorithm)
+
+
+def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: Any) -> Any:
+    """A run keeps its backend where that is installed, and its device is chosen afresh."""
+    from rlnn_core.registry import installed_backends
+
+    backend = stored.backend if stored.backend in installed_backends() else None
+    chosen = merge(stored, {"backend": backend, "device": None}, nulls=True)
+    return _with_arguments(chosen, arguments, algorithm)
+
+
+def _with_arguments(config: Any, arguments: argparse.Namespace, algorithm: str) -> Any:
+    flags = {name: getattr(arguments, name, None) for name in _FLAGS}
+    for name, value in flags.items():
+        if value is not None and not hasattr(config, name):
+            raise ConfigError(f"--{name.replace('_', '-')} does not apply to {algorithm}")
+    return merge(apply_overrides(config, arguments.overrides), flags)

@@ -1,0 +1,27 @@
+"""Finding a user's function from its name in a setting."""
+
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from rlnn_core.errors import ConfigError
+
+
+def find_function(setting: str, reference: str) -> Callable[..., Any]:
+    """From `module:function`, looking in the working folder too, or from `file.py:function`."""
+    source, colon, name = reference.rpartition(":")
+    if not (source and colon and name):
+        raise ConfigError(f"{setting} must name a function as module:function, got {reference!r}")
+    if os.getcwd() not in sys.path:  # A console script, unlike `python -m`, leaves it out.
+        sys.path.append(os.getcwd())
+    try:
+        is_file = source.endswith(".py")
+        found = runpy.run_path(source)[name] if is_file else pkgutil.resolve_name(reference)
+    except Exception as error:
+        raise ConfigError(f"{setting}: cannot load {reference!r}: {error!r}") from error
+    if not callable(found):
+        raise ConfigError(f"{setting}: {reference!r} is a {type(found).__name__}, not a function")
+    return found  # type: ignore[no-any-return]

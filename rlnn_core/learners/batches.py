@@ -1,0 +1,57 @@
+"""Checking the experience that a user hands to a learner, before it can spoil anything."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from rlnn_core.data.rollout import Rollout, Transitions
+from rlnn_core.errors import ArgumentTypeError, ShapeError
+from rlnn_core.value_checks import refuse
+
+if TYPE_CHECKING:
+    from rlnn_core.data.collector import Collector
+
+E = TypeVar("E", Rollout, Transitions)
+_FLAGS = ("terminated", "truncated", "mask")
+
+
+def checked_rollout(rollout: Rollout, collector: Collector) -> Rollout:
+    return _checked(rollout, Rollout, ("environments", "time"), collector)
+
+
+def checked_transitions(batch: Transitions, collector: Collector) -> Transitions:
+    return _checked(batch, Transitions, ("batch",), collector)
+
+
+def _checked(given: E, kind: type[E], axes: tuple[str, ...], collector: Collector) -> E:
+    if not isinstance(given, kind):
+        raise ArgumentTypeError(f"expected a {kind.__name__}, got {type(given).__name__}")
+    lead: tuple[int, ...] = np.shape(given.rewards)
+    decode = collector.decode
+    if len(lead) != len(axes) or 0 in lead:
+        raise ShapeError(f"rewards must be a non-empty [{', '.join(axes)}], got shape {lead}")
+    rest: dict[str, tuple[int, ...]] = dict.fromkeys(
+        ("observations", "next_observations"), collector.encode.encoded_shape
+    )
+    rest["actions"] = () if decode.discrete else (decode.size,)
+    fields: dict[str, Any] = {}
+    name: str
+    for name, field in given._asdict().items():
+        if field is None and name in kind._field_defaults:
+            continue
+        values = np.asarray(field)
+        shape = (*lead, *rest.get(name, ()))
+        if values.shape != shape:
+            raise ShapeError(f"{name} has shape {values.shape}, but needs {shape}")
+        refuse(name, values, ~np.isfinite(values), "finite")
+        dtype: type = np.float32
+        if name in _FLAGS:
+            refuse(name, values, ~np.isin(values, (0, 1)), "0 or 1")
+            dtype = bool
+        elif name == "actions" and decode.discrete:
+            refuse(name, values, ~np.isin(values, range(decode.size)), f"in 0..{decode.size - 1}")
+            dtype = np.int32
+        fields[name] = values.astype(dtype, copy=False)
+    return kind(**fields)

@@ -1,0 +1,1 @@
+"""The five network protocols, over any native modules."""

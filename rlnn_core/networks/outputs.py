@@ -1,0 +1,65 @@
+"""The shapes that go into and come out of a module, which may be anyone's."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rlnn_core.arrays import Array
+from rlnn_core.errors import ArgumentTypeError, ShapeError
+from rlnn_core.maths.distributions import Categorical, Gaussian
+from rlnn_core.records import Loss
+
+
+def one_per_row(name: str, output: Array, observations: Array) -> Array:
+    """[batch], from that or [batch, 1]."""
+    batch, shape = observations.shape[0], _shape(name, output)
+    if shape not in ((batch,), (batch, 1)):
+        raise ShapeError(f"{name} must return ({batch},) or ({batch}, 1), got shape {shape}")
+    return output if len(shape) == 1 else output[:, 0]
+
+
+def rows(name: str, output: Array, observations: Array) -> Array:
+    batch, shape = observations.shape[0], _shape(name, output)
+    if len(shape) != 2 or shape[0] != batch:
+        raise ShapeError(f"{name} must return ({batch}, actions), got shape {shape}")
+    return output
+
+
+def categorical(output: Any, observations: Array) -> Categorical[Array]:
+    """From logits, or a `Categorical`."""
+    logits = output.logits if isinstance(output, Categorical) else output
+    return Categorical(rows("actor", logits, observations))
+
+
+def gaussian(output: Any, observations: Array) -> Gaussian[Array]:
+    """From (mean, log_std), a `Gaussian`, or one array with the two side by side."""
+    if isinstance(output, (tuple, list)) and len(output) == 2:
+        return Gaussian(rows("actor", output[0], observations), output[1])
+    size, odd = divmod(rows("actor", output, observations).shape[1], 2)
+    if odd:
+        raise ShapeError(
+            "actor must return (mean, log_std), or the two side by side as [batch, 2 · actions], "
+            f"got shape {tuple(output.shape)}"
+        )
+    return Gaussian(output[:, :size], output[:, size:])
+
+
+def require_actions(actions: Array, observations: Array) -> None:
+    if actions.ndim != 2 or actions.shape[0] != observations.shape[0]:
+        raise ShapeError(
+            f"actions must be ({observations.shape[0]}, actions), got shape {tuple(actions.shape)}"
+        )
+
+
+def require_loss(name: str, result: object) -> Loss[Array]:
+    if not isinstance(result, Loss):
+        raise ArgumentTypeError(
+            f"{name} must return a Loss, as ClippedPolicyLoss() and HuberValueLoss() do"
+        )
+    return result
+
+
+def _shape(name: str, output: Any) -> tuple[int, ...]:
+    if not hasattr(output, "shape"):
+        raise ArgumentTypeError(f"{name} must return an array, got {type(output).__name__}")
+    return tuple(output.shape)

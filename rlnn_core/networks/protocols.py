@@ -1,0 +1,135 @@
+"""The five roles that a network plays. `A` is a native array or `TensorData`.
+
+Observations are [batch, ...]. Discrete actions are [batch], and continuous ones [batch, actions].
+A step takes one optimiser step, and returns measurements from before it.
+"""
+
+from __future__ import annotations
+
+from typing import Generic, NamedTuple, Protocol, runtime_checkable
+
+from rlnn_core.arrays import A
+from rlnn_core.storage.files import Location
+
+
+class Sample(NamedTuple, Generic[A]):
+    actions: A
+    log_probs: A
+
+
+class Evaluation(NamedTuple, Generic[A]):
+    log_probs: A
+    entropy: A
+    values: A
+
+
+class TDStep(NamedTuple, Generic[A]):
+    loss: A
+    td_errors: A
+    """Q − target, for each row."""
+    grad_norm: A
+
+
+class PPOStepConfig(NamedTuple):
+    """The settings of one `ppo_step`. Changing a number compiles nothing again."""
+
+    clip_eps: float = 0.2
+    value_coef: float = 0.5
+    entropy_coef: float = 0.01
+    max_grad_norm: float = 0.5
+    clip_value: bool = True
+    """Whether values are clipped too, by the same `clip_eps`."""
+
+
+class _Trainable(Protocol):
+    @property
+    def learning_rate(self) -> float: ...
+
+    def set_learning_rate(self, learning_rate: float, /) -> None: ...
+
+    def save(self, path: Location, /) -> None:
+        """Write the weights."""
+
+    def load(self, path: Location, /) -> None:
+        """Read the weights."""
+
+
+@runtime_checkable
+class ActorCritic(_Trainable, Protocol):
+    """A policy and a state value, for PPO."""
+
+    def act(self, observations: A, /) -> Sample[A]: ...
+
+    def value(self, observations: A, /) -> A: ...
+
+    def evaluate(self, observations: A, actions: A, /) -> Evaluation[A]: ...
+
+    def ppo_step(
+        self,
+        observations: A,
+        actions: A,
+        old_log_probs: A,
+        advantages: A,
+        returns: A,
+        old_values: A,
+        config: PPOStepConfig = ...,
+        /,
+    ) -> dict[str, A]: ...
+
+
+@runtime_checkable
+class QFunction(Protocol):
+    """A value for each discrete action, with a target copy, for DQN."""
+
+    def q_values(self, observations: A, /) -> A: ...
+
+    def target_q_values(self, observations: A, /) -> A: ...
+
+    def q_value_at(self, observations: A, actions: A, /) -> A: ...
+
+    def td_step(
+        self, observations: A, actions: A, targets: A, weights: A | None = None, /
+    ) -> TDStep[A]: ...
+
+    def hard_update_target(self) -> None: ...
+
+
+@runtime_checkable
+class ContinuousQFunction(Protocol):
+    """Twin critics with target copies, for SAC and TD3. Gradients reach native `actions`."""
+
+    def q_value(self, observations: A, actions: A, /) -> A: ...
+
+    def twin_q_values(self, observations: A, actions: A, /) -> tuple[A, A]: ...
+
+    def target_twin_q_values(self, observations: A, actions: A, /) -> tuple[A, A]: ...
+
+    def critic_step(self, observations: A, actions: A, targets: A, /) -> dict[str, A]: ...
+
+    def soft_update_targets(self, tau: float, /) -> None: ...
+
+
+@runtime_checkable
+class StochasticPolicy(_Trainable, Protocol):
+    """A Gaussian squashed into [−1, 1], for SAC."""
+
+    def sample_actions(self, observations: A, /) -> Sample[A]: ...
+
+    def deterministic_action(self, observations: A, /) -> A: ...
+
+    def actor_step(
+        self, observations: A, critic: ContinuousQFunction, alpha: float, /
+    ) -> dict[str, A]: ...
+
+
+@runtime_checkable
+class DeterministicPolicy(_Trainable, Protocol):
+    """One bounded action for each observation, with a target copy, for TD3."""
+
+    def act(self, observations: A, /) -> A: ...
+
+    def target_act(self, observations: A, /) -> A: ...
+
+    def actor_step(self, observations: A, critic: ContinuousQFunction, /) -> dict[str, A]: ...
+
+    def soft_update_target(self, tau: float, /) -> None: ...

@@ -1,0 +1,94 @@
+"""A small convolutional network for images."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.engine import BaseEngine
+from rlnn_core.errors import ShapeError
+from rlnn_core.nn.mlp import HIDDEN_GAIN, MLP, orthogonal
+
+
+class Convolution(NamedTuple):
+    channels: int
+    kernel: int
+    stride: int
+
+
+SMALLEST_SIDE = 5
+_LARGE_SIDE = 36
+_FOR_SMALL = (Convolution(16, 3, 1), Convolution(32, 3, 2))
+_FOR_LARGE = (Convolution(16, 8, 4), Convolution(32, 4, 2), Convolution(32, 3, 1))
+
+
+@dataclass(frozen=True)
+class Stem:
+    """Unpadded convolutions, each followed by a ReLU."""
+
+    shape: tuple[int, ...]
+    channels_first: bool
+    layers: tuple[Convolution, ...]
+
+    @classmethod
+    def fitting(
+        cls,
+        shape: tuple[int, ...],
+        channels_first: bool | None = None,
+        layers: tuple[Convolution, ...] | None = None,
+    ) -> "Stem":
+        """By default the channels are whichever end of `shape` is smaller, the last if equal."""
+        first = shape[0] < shape[-1] if channels_first is None else channels_first
+        side = min(shape[1:] if first else shape[:2])
+        return cls(shape, first, layers or (_FOR_LARGE if side >= _LARGE_SIDE else _FOR_SMALL))
+
+    @property
+    def features(self) -> int:
+        sides = self.shape[1:] if self.channels_first else self.shape[:2]
+        for layer in self.layers:
+            if min(sides) < layer.kernel:
+                raise ShapeError(f"images of shape {self.shape} are too small for {self.layers}")
+            sides = tuple((side - layer.kernel) // layer.stride + 1 for side in sides)
+        return math.prod(sides) * self.layers[-1].channels
+
+
+@dataclass(frozen=True)
+class CNN:
+    """`stem`, then `head` on its flattened output and on any further inputs."""
+
+    stem: Stem
+    head: MLP
+
+    @property
+    def outputs(self) -> int:
+        return self.head.outputs
+
+    def init(self, rng: np.random.Generator) -> dict[str, HostArray]:
+        """Kernels are [outputs, height, width, inputs]."""
+        weights: dict[str, HostArray] = {}
+        inputs = self.stem.shape[0 if self.stem.channels_first else -1]
+        for index, (channels, kernel, _) in enumerate(self.stem.layers):
+            flat = orthogonal(rng, channels, kernel * kernel * inputs, HIDDEN_GAIN)
+            weights[f"kernel{index}"] = flat.reshape(channels, kernel, kernel, inputs)
+            weights[f"kernel_bias{index}"] = np.zeros(channels, np.float32)
+            inputs = channels
+        return {**weights, **self.head.init(rng)}
+
+    def __call__(
+        self, engine: BaseEngine, weights: Mapping[str, Array], images: Array, *rest: Array
+    ) -> Array:
+        xp, stem = engine.xp, self.stem
+        if tuple(images.shape[-3:]) != stem.shape:
+            raise ShapeError(
+                f"this network takes images of {stem.shape}, got {tuple(images.shape)}"
+            )
+        batch = images.shape[:-3]
+        x = xp.reshape(images, (math.prod(batch), *stem.shape))
+        x = xp.permute_dims(x, (0, 2, 3, 1)) if stem.channels_first else x
+        for index, layer in enumerate(stem.layers):
+            kernel, bias = weights[f"kernel{index}"], weights[f"kernel_bias{index}"]
+            x = engine.relu(engine.conv2d(x, kernel, bias, layer.stride))
+        return self.head(engine, weights, xp.reshape(x, (*batch, stem.features)), *rest)

@@ -1,0 +1,119 @@
+"""A learner's training with all that surrounds it: progress, log, checkpoints and summary."""
+
+import shlex
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from tqdm import tqdm
+
+from rlnn_core.errors import DivergedError
+from rlnn_core.learners.learner import Callback, Record
+from rlnn_core.train.job import Job
+from rlnn_core.train.log import Log
+from rlnn_core.train.run_folder import LOG, SUMMARY, RunFolder
+from rlnn_core.train.signals import stopping_gently
+
+_KILLED_BY_SIGNAL = 128
+
+
+class Loop:
+    def __init__(
+        self,
+        job: Job,
+        learner: Any,
+        folder: RunFolder,
+        callbacks: Sequence[Callback],
+        notes: Mapping[str, Any],
+    ) -> None:
+        self._job, self._learner, self._folder, self._callbacks = job, learner, folder, callbacks
+        self._seconds: float = notes.get("train_seconds", 0.0)
+        self._initial_score: float | None = notes.get("initial_score")
+        self._logged_steps, self._clock = learner.steps, 0.0
+        self._saved_steps = learner.steps if notes else None
+
+    def run(self) -> int:
+        """Returns the exit status."""
+        job, learner, path = self._job, self._learner, self._folder.path
+        engine, resumed = learner.engine, f", from {job.unit} {learner.steps}" * (learner.steps > 0)
+        print(
+            f"{job.algorithm.upper()} on {job.task} with {engine.name} {engine.version()} on "
+            f"{job.config.device}, in {path}{resumed}",
+            flush=True,
+        )
+        if self._initial_score is None:
+            self._initial_score = job.score(learner)
+        try:
+            with stopping_gently(learner.stop) as signals:
+                self._learn()
+                self._save()
+        except DivergedError as error:
+            kept = self._folder.checkpoints()
+            last = f"The last good checkpoint is {kept[-1]}" if kept else "Nothing was saved yet"
+            raise DivergedError(f"{error}. {last}") from error
+        if signals:
+            command = f"rlnn resume {shlex.quote(str(path))}"
+            print(
+                f"rlnn: saved at {job.unit} {learner.steps}; go on with {command}", file=sys.stderr
+            )
+            return _KILLED_BY_SIGNAL + signals[0]
+        job.export(learner, path)
+        self._summarise(job.score(learner))
+        return 0
+
+    def _learn(self) -> None:
+        job, learner, path = self._job, self._learner, self._folder.path
+        board = path / "tensorboard" if job.config.tensorboard else None
+        log = Log(path / LOG if job.keeps_log() else None, board, learner.steps)
+        done = min(learner.steps, job.total)
+        bar = tqdm(
+            total=job.total, initial=done, unit=job.unit, mininterval=0.5, dynamic_ncols=True
+        )
+
+        def on_record(_: Any, record: Record) -> None:
+            self._seconds += time.perf_counter() - self._clock
+            for callback in self._callbacks:
+                callback(learner, record)
+            before, self._logged_steps = self._logged_steps, learner.steps
+            line, caption = job.logged(learner, record, before)
+            log.write({**line, "seconds": round(self._seconds, 3)})
+            bar.set_postfix_str(caption, refresh=False)
+            bar.update(min(learner.steps, job.total) - bar.n)
+            if job.checkpoint_due(learner, before):
+                self._save()
+            self._clock = time.perf_counter()
+
+        with closing(log), bar:
+            self._clock = time.perf_counter()
+            learner.learn(job.total, callbacks=[on_record])
+
+    def _save(self) -> None:
+        job, learner = self._job, self._learner
+        if learner.steps == self._saved_steps:
+            return
+        notes = {"train_seconds": self._seconds, "initial_score": self._initial_score}
+        path = self._folder.checkpoint_path(job.checkpoint_number(learner))
+        learner.save(path, notes={**notes, "total": job.total})
+        self._saved_steps = learner.steps
+        self._folder.prune(job.config.keep_checkpoints)
+
+    def _summarise(self, final_score: float) -> None:
+        job, config, steps = self._job, self._job.config, self._learner.steps
+        summary = {
+            "algorithm": job.algorithm,
+            **({"env": config.env} if hasattr(config, "env") else {"task": job.task}),
+            "backend": config.backend,
+            "device": config.device,
+            "seed": config.seed,
+            "steps": steps,
+            "train_seconds": self._seconds,
+            "initial_score": self._initial_score,
+            "final_score": final_score,
+        }
+        self._folder.save(SUMMARY, summary)
+        print(
+            f"{job.describe(final_score)}, from {self._initial_score:.4g}, "
+            f"after {steps} {job.unit}s in {self._seconds:.1f} s"
+        )

@@ -1,0 +1,291 @@
+"""SAC, TD3 and DQN, and what all four learners share."""
+
+import gc
+import tracemalloc
+from dataclasses import fields
+from functools import cache, partial
+from importlib import import_module
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from small_learners import CONFIGS, ENVS, fixed_batches, gap, make
+from toy_envs import Bandit, BrightSide, Countdown
+
+import rlnn_core
+import rlnn_torch
+from rlnn_core import Transitions
+
+QUICK = {"learning_rate": 0.02, "batch_size": 32}
+each_learner = pytest.mark.parametrize("name", CONFIGS)
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3"])
+def test_it_learns_a_continuous_action(rl, name):
+    def env():
+        return Bandit(Box(-0.8, 0.8, (1,)), Box(9, 11, (1,)), lambda s, a: -abs(a - 10 - s).item())
+
+    settings = {**QUICK, **({"alpha": 0.05} if name == "SAC" else {"exploration_noise": 0.3})}
+    agent = make(rl, name, env, settings=settings)
+    assert agent.evaluate() < -0.25
+    assert agent.learn(500).evaluate() > -0.1
+
+
+@pytest.mark.parametrize(
+    "settings", [{"n_step": 1, "double_dqn": False}, {"n_step": 2, "prioritized": True}], ids=str
+)
+def test_dqn_finds_the_true_values(rl, settings):
+    class Ending(Countdown):
+        def step(self, action):
+            observation, reward, terminated, truncated, info = super().step(action)
+            return observation, reward - action, terminated or truncated, False, info
+
+    settings = {**QUICK, **settings, "gamma": 0.5, "train_every": 1, "final_epsilon": 0.0}
+
+    def env():
+        return gym.wrappers.TransformObservation(Ending(), lambda x: int(x[0]), Discrete(4))
+
+    agent = make(rl, "DQN", env, settings={**settings, "buffer_size": 150}).learn(400)
+    best = agent.network.q_values(rl.TensorData(np.eye(3, 4))).numpy().max(axis=1)
+    assert best == pytest.approx([1 + 2 / 2 + 3 / 4, 2 + 3 / 2, 3], abs=0.05)
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 1), (3, 8, 8)])
+def test_images_get_convolutions(rl, shape):
+    agent = make(rl, "DQN", lambda: BrightSide(shape), settings={"learning_rate": 0.003})
+    assert agent.weights()["q.kernel0"].shape == (16, 3, 3, min(shape))
+    assert agent.learn(200).evaluate() == 1
+
+
+@each_learner
+@pytest.mark.parametrize("network", ["auto", "mlp"])
+def test_every_learner_takes_images(name, network):
+    env = partial(Bandit, Box(0, 255, (40, 36, 2), np.uint8), gym.make(ENVS[name]).action_space)
+    agent = make(rlnn_torch, name, env, settings={"network": network}).learn(36)
+    assert agent.updates > 0
+    assert any("kernel2" in weight for weight in agent.weights()) == (network == "auto")
+
+
+@each_learner
+def test_twenty_updates_agree_across_backends(name):
+    config = getattr(rlnn_core, f"{name}Config")()
+    agents = [
+        getattr(import_module(f"rlnn_{backend}"), name)(ENVS[name], config, seed=1)
+        for backend in ("torch", "jax", "mlx", "torch")
+    ]
+    *trained, untrained = agents
+    for batch in fixed_batches(name, config, 20):
+        for agent in trained:
+            agent.update(batch)
+    assert gap(trained[0], untrained) > 1e-2
+    assert max(gap(trained[0], other) for other in trained[1:]) < 1e-3
+
+
+CHANGES = {
+    "num_envs": 2,
+    "learning_rate": 0.01,
+    "schedule": "cosine",
+    "gamma": 0.5,
+    "hidden": (8,),
+    "activation": "tanh",
+    "buffer_size": 20,
+    "batch_size": 8,
+    "learning_starts": 16,
+    "train_every": 3,
+    "gradient_steps": 2,
+    "max_grad_norm": 1e-3,
+    "tau": 0.5,
+    "alpha": 0.1,
+    "auto_entropy": False,
+    "target_entropy": 3.0,
+    "policy_delay": 3,
+    "exploration_noise": 0.5,
+    "target_noise": 0.0,
+    "noise_clip": 0.01,
+    "double_dqn": False,
+    "n_step": 5,
+    "target_update_every": 2,
+    "final_epsilon": 1.0,
+    "exploration_steps": 10_000,
+    "prioritized": True,
+    "priority_alpha": 1.0,
+    "priority_beta": 0.0,
+}
+
+
+@cache
+def trained(name, **settings):
+    return make(rlnn_torch, name, settings={"learning_rate": 0.02, **settings}).learn(80)
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        (name, setting.name)
+        for name in ("SAC", "TD3", "DQN")
+        for setting in fields(CONFIGS[name])
+        if setting.name not in ("network", "log_steps")
+    ],
+)
+def test_each_setting_changes_the_result(name, setting):
+    base = {"prioritized": True} if setting.startswith("priority") else {}
+    base |= {"target_update_every": 100, "train_every": 1} if setting == "double_dqn" else {}
+    assert gap(trained(name, **base, **{setting: CHANGES[setting]}), trained(name, **base)) > 0
+
+
+def halved(target):
+    return lambda *arrays, gamma, **options: target(*arrays, gamma=gamma / 2, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "same_as"),
+    [
+        ("SAC", {"target": halved(rlnn_core.twin_q_target)}, {"gamma": 0.495}),
+        ("TD3", {"target": halved(rlnn_core.twin_q_target)}, {"gamma": 0.495}),
+        ("DQN", {"target": halved(rlnn_core.q_learning_target)}, {"gamma": 0.495}),
+        ("SAC", {"tuner": rlnn_torch.EntropyTuner(1e-3, initial_alpha=0.5)}, {"alpha": 0.5}),
+        ("DQN", {"value_loss": rlnn_torch.ClippedValueLoss(scale=1.0)}, {}),
+    ],
+)
+def test_a_swapped_part_does_what_the_setting_does(name, part, same_as):
+    base = {"n_step": 1, "prioritized": True} if name == "DQN" else {}
+    swapped = make(rlnn_torch, name, settings=base, **part).learn(64)
+    assert gap(swapped, make(rlnn_torch, name, settings={**base, **same_as}).learn(64)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("SAC", {"actor_loss": partial(rlnn_core.sac_actor_loss, denominator=1e12)}),
+        ("TD3", {"actor_loss": partial(rlnn_core.td3_actor_loss, denominator=1e12)}),
+        *((name, {"value_loss": rlnn_torch.HuberValueLoss(0.1)}) for name in ("SAC", "TD3", "DQN")),
+    ],
+)
+def test_a_swapped_loss_is_used(name, part):
+    assert gap(make(rlnn_torch, name, **part).learn(64), make(rlnn_torch, name).learn(64)) > 1e-5
+
+
+@each_learner
+def test_the_users_own_loop_trains_as_learn_does(name):
+    settings = {"num_envs": 1, "schedule": "constant"}
+    settings |= {"normalize_observations": True} if name == "PPO" else {}
+    space = gym.make(ENVS[name]).action_space
+    env = type("Steady", (Countdown,), {"action_space": space})
+    agent, own = make(rlnn_torch, name, env, settings=settings), env()
+    observation, _ = own.reset()
+    for _ in range(64):
+        observation, reward, terminated, truncated, _ = own.step(agent.explore(observation))
+        metrics = agent.observe(reward, observation, terminated=terminated, truncated=truncated)
+        if terminated or truncated:
+            observation, _ = own.reset()
+    assert (agent.steps, "learning_rate" in metrics) == (64, True)
+    assert gap(agent, make(rlnn_torch, name, env, settings=settings).learn(64)) == 0
+
+
+def test_a_callback_sees_records_and_can_stop():
+    seen = []
+
+    def watch(agent, record):
+        seen.append(record["steps"])
+        if "loss" in record:
+            agent.stop()
+
+    agent = make(rlnn_torch, "DQN", settings={"log_steps": 20}).learn(1000, callbacks=[watch])
+    assert seen == [20, 40]
+    assert agent.learn(48).steps == 48
+
+
+@each_learner
+def test_python_memory_is_flat_once_the_buffer_is_full(name):
+    settings = {"epochs": 1} if name == "PPO" else {"buffer_size": 50, "train_every": 16}
+    agent = make(rlnn_torch, name, settings=settings).learn(200)
+    tracemalloc.start()
+    try:
+        held = []
+        for steps in (400, 1400):
+            agent.learn(steps)
+            gc.collect()
+            ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/rlnn_*")])
+            held.append(sum(trace.size for trace in ours.traces))
+    finally:
+        tracemalloc.stop()
+    assert held[1] - held[0] < 4_000
+
+
+@pytest.mark.parametrize(
+    ("name", "space", "words"),
+    [
+        ("SAC", Discrete(2), "sac needs a Box of bounded actions"),
+        ("TD3", Box(-np.inf, np.inf, (1,)), "td3 needs a Box of bounded actions"),
+        ("DQN", Box(-1, 1, (1,)), "dqn needs a Discrete"),
+        ("DQN", MultiDiscrete([2, 2]), "must be a Box or Discrete"),
+    ],
+)
+def test_an_unsupported_space_is_refused(name, space, words):
+    with pytest.raises(rlnn_core.EnvError, match=words):
+        make(rlnn_torch, name, lambda: Bandit(Discrete(2), space))
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "DQN"])
+def test_divergence_names_its_step_and_is_never_saved(rl, name, tmp_path):
+    space = gym.make(ENVS[name]).action_space
+    env = partial(Bandit, Discrete(2), space, lambda s, a: 1e38)
+    agent = make(rl, name, env, settings={"max_grad_norm": None})
+    agent.save(tmp_path)
+    with pytest.raises(rl.DivergedError, match="diverged at step 32"):
+        agent.learn(64)
+    with pytest.raises(rl.DivergedError, match="nothing was saved"):
+        agent.save(tmp_path)
+    agent.load(tmp_path)
+    assert agent.steps == 0
+
+
+GOOD = Transitions(np.zeros((2, 4)), [0, 1], np.ones(2), np.zeros((2, 4)), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"actions": [0, 2]}, "actions holds 2"),
+        ({"rewards": [0, np.nan]}, "rewards holds nan"),
+        ({"rewards": np.ones((2, 1))}, "rewards must be a non-empty"),
+        ({"terminated": [0, 0.5]}, "0 or 1"),
+        ({"observations": np.zeros((2, 3))}, r"observations has shape \(2, 3\)"),
+    ],
+)
+def test_a_bad_batch_changes_nothing(change, words):
+    agent = make(rlnn_torch, "DQN")
+    with pytest.raises(ValueError, match=words):
+        agent.update(GOOD._replace(**change))
+    assert (agent.updates, gap(agent, make(rlnn_torch, "DQN"))) == (0, 0)
+    assert agent.update(GOOD)["loss"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "words"),
+    [
+        ("DQN", {"q": torch.nn.Linear(4, 3)}, "q is for 3 actions, but the environment has 2"),
+        ("DQN", {"q": torch.nn.Linear(5, 2)}, r"q failed on inputs of shape \(3, 4\)"),
+        ("DQN", {"q": lambda x: x}, "q must be a torch.nn.Module"),
+        ("PPO", {"critic": torch.nn.Linear(4, 2)}, r"critic must return \(3,\) or \(3, 1\)"),
+        ("SAC", {"actor": torch.nn.Linear(3, 1)}, r"must return \(mean, log_std\)"),
+        ("SAC", {"critics": torch.nn.Linear(4, 1)}, "a pair of modules"),
+        ("TD3", {"critics": [rlnn_torch.mlp(4, 1), rlnn_torch.mlp(4, 1)]}, "the same weights"),
+    ],
+)
+def test_a_module_that_does_not_fit_is_refused_at_once(name, part, words):
+    with pytest.raises(rlnn_core.RlnnError, match=words):
+        make(rlnn_torch, name, **part)
+
+
+def test_steps_out_of_order_are_explained():
+    agent = make(rlnn_torch, "DQN")
+    with pytest.raises(ValueError, match="replay buffer is empty"):
+        agent.update()
+    with pytest.raises(ValueError, match="call that first"):
+        agent.observe(0, np.zeros(4), terminated=False, truncated=False)
+    agent.explore(np.zeros((2, 4)))
+    with pytest.raises(ValueError, match=r"rewards has shape \(\)"):
+        agent.observe(0, np.zeros((2, 4)), terminated=[0, 0], truncated=[0, 0])

@@ -1,0 +1,122 @@
+"""What the conformance suite leaves: the factories, bad input, and other people's classes."""
+
+import numpy as np
+import pytest
+import torch
+
+import rlnn_core
+import rlnn_torch
+from rlnn_conformance import check_network
+from rlnn_core import TensorData
+
+OBSERVATIONS = np.random.default_rng(0).normal(size=(5, 3)).astype("f")
+
+
+def networks(rl):
+    return {
+        "ActorCritic": rl.ActorCritic(rl.mlp(3, 2), rl.mlp(3, 1)),
+        "QFunction": rl.QFunction(rl.mlp(3, 2)),
+        "ContinuousQFunction": rl.ContinuousQFunction(rl.mlp(5, 1), rl.mlp(5, 1, seed=1)),
+        "StochasticPolicy": rl.StochasticPolicy(rl.mlp(3, 4)),
+        "DeterministicPolicy": rl.DeterministicPolicy(rl.mlp(3, 2), max_action=5),
+    }
+
+
+def test_each_class_meets_its_own_protocol_alone(rl):
+    made = networks(rl)
+    for name, network in made.items():
+        assert [role for role in made if isinstance(network, getattr(rlnn_core, role))] == [name]
+
+
+def test_the_factories_give_native_modules_that_agree(rl, native, host):
+    import mlx.nn
+    from flax import nnx
+
+    base = {"torch": torch.nn.Module, "jax": nnx.Module, "mlx": mlx.nn.Module}[rl.ENGINE.name]
+    images = np.random.default_rng(0).random((5, 2, 40, 37), "f")
+    for build, inputs in (
+        (lambda rl: rl.mlp(3, 2, hidden=[7], output_activation="tanh", seed=3), [OBSERVATIONS]),
+        (lambda rl: rl.cnn((2, 40, 37), 2, extra_dim=3, seed=3), [images, OBSERVATIONS]),
+    ):
+        module, expected = build(rl), build(rlnn_torch)(*map(torch.tensor, inputs)).detach()
+        assert isinstance(module, base)
+        np.testing.assert_allclose(host(module(*map(native, inputs))), expected, atol=1e-5)
+
+
+def test_a_users_gradient_passes_through_policy_and_critic(rl, native, host):
+    made = networks(rl)
+    policy, critic = made["StochasticPolicy"], made["ContinuousQFunction"]
+    fixed, noise = native(OBSERVATIONS), native(np.ones((5, 2)))
+
+    def value(x):
+        return critic.q_value(fixed, policy.sample_actions(x, noise=noise).actions).sum()
+
+    _, gradient = rl.value_and_grad(value, fixed)
+    nudge = 1e-2 * np.ones((5, 3))
+    rise = host(value(native(OBSERVATIONS + nudge)) - value(native(OBSERVATIONS - nudge)))
+    assert host(gradient).sum() == pytest.approx(rise / 2e-2, rel=1e-2)
+
+
+def test_draws_follow_the_seed_and_actions_their_bound(rl):
+    x = TensorData(OBSERVATIONS)
+    first, again = networks(rl)["StochasticPolicy"], networks(rl)["StochasticPolicy"]
+    assert first.sample_actions(x) == again.sample_actions(x) != again.sample_actions(x)
+    actions = np.abs(networks(rl)["DeterministicPolicy"].act(TensorData(OBSERVATIONS * 99)).numpy())
+    assert 1 < actions.max() <= 5
+
+
+def test_an_actor_steps_through_anyones_critic(rl):
+    class Bowl:
+        def q_value(self, observations, actions):
+            return -((actions - 2) ** 2).sum(-1)
+
+        twin_q_values = None
+
+    policy, x = networks(rl)["DeterministicPolicy"], TensorData(OBSERVATIONS)
+    losses = [policy.actor_step(x, Bowl())["actor_loss"].numpy() for _ in range(3)]
+    assert losses[0] > losses[1] > losses[2]
+
+
+X, ROW = TensorData(OBSERVATIONS), TensorData.zeros((5,))
+MISUSE = {
+    "actions holds 2": lambda q: q.td_step(X, TensorData([0, 0, 0, 0, 2]), ROW),
+    "targets holds nan": lambda q: q.td_step(X, ROW, TensorData([np.nan] * 5)),
+    r"targets has shape \(5, 1\)": lambda q: q.td_step(X, ROW, TensorData.zeros((5, 1))),
+    "takes 3 features": lambda q: q.q_values(TensorData.zeros((5, 4))),
+    r"must be \[batch, ...\]": lambda q: q.q_values(TensorData.zeros((3,))),
+    "observations belongs to numpy": lambda q: q.q_values(OBSERVATIONS),
+    "array or TensorData": lambda q: q.q_values([[0.0, 0.0, 0.0]]),
+    "tau must be in": lambda q: q.soft_update_target(2),
+    "learning_rate": lambda q: q.set_learning_rate(-1),
+    "cannot read": lambda q: q.load("nowhere.safetensors"),
+}
+
+
+@pytest.mark.parametrize("words", MISUSE)
+def test_bad_input_is_named_and_the_network_still_trains(rl, words):
+    q = rl.QFunction(rl.mlp(3, 2))
+    before = q.q_values(X)
+    with pytest.raises(rl.RlnnError, match=words):
+        MISUSE[words](q)
+    assert q.q_values(X) == before
+    q.td_step(X, ROW, ROW)
+    assert q.q_values(X) != before
+
+
+@pytest.mark.parametrize("rl", ["jax", "mlx"], indirect=True)
+def test_what_a_compiler_would_freeze_is_refused(rl, native):
+    made, x = networks(rl), native(OBSERVATIONS)
+    with pytest.raises(rl.TracingError, match="pass noise="):
+        rl.ENGINE.compile(made["StochasticPolicy"].sample_actions)(x)
+    with pytest.raises(rl.TracingError, match="compiles itself"):
+        rl.ENGINE.compile(lambda x: made["QFunction"].td_step(x, x[:, 0], x[:, 0]))(x)
+
+
+def test_a_users_class_can_be_checked():
+    class Stuck(rlnn_torch.QFunction):
+        def hard_update_target(self):
+            pass
+
+    assert check_network(rlnn_torch.QFunction, "QFunction", engine="torch").ok
+    (failure,) = check_network(Stuck, "QFunction", engine="torch").failures
+    assert failure.check == "QFunction.targets_move_only_when_asked"
