@@ -1,6 +1,6 @@
 """Resident memory over a run of ten times the usual length, with its log and checkpoints.
 
-The networks are small, so that the runs are quick and a leak would be a larger share.
+The networks are small and each step feeds eight environments, so that the runs are quick.
 """
 
 import json
@@ -9,17 +9,27 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from commands import BACKENDS, rlnn
-from learning import TASKS
 
-SMALL = ["hidden=32", "buffer_size=10000", "batch_size=32"]
-SETTINGS = {"sac": SMALL, "td3": SMALL, "dqn": [*SMALL, "prioritized=true"], "ppo": []}
+TASKS = {
+    "sac": ("Pendulum-v1", 20_000),
+    "td3": ("Pendulum-v1", 20_000),
+    "dqn": ("CartPole-v1", 100_000),
+    "ppo": ("CartPole-v1", 100_000),
+}
+SMALL = ["hidden=32", "buffer_size=10000", "batch_size=32", "num_envs=8"]
+SETTINGS = {
+    "sac": SMALL,
+    "td3": SMALL,
+    "dqn": [*SMALL, "prioritized=true"],
+    "ppo": ["epochs=1", "normalize_observations=true"],
+}
 PROBE = Path(__file__).resolve().with_name("memory_probe.py")
 ALLOWED_GROWTH = 0.02
 
 
 def megabytes(algorithm, backend):
     """After the usual length, by which the buffer is full, and at the end."""
-    env, usual, _ = TASKS[algorithm]
+    env, usual = TASKS[algorithm]
     with TemporaryDirectory() as out:
         settings = [*SETTINGS[algorithm], f"callbacks={PROBE}:record_memory"]
         flags = ["--env", env, "--steps", 10 * usual, "--out", out]

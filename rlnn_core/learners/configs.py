@@ -98,9 +98,9 @@ class TD3Config(ReplayConfig):
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(ReplayConfig):
     schedule: Schedule = "linear"
-    hidden: tuple[int, ...] = within((128, 128), COUNT)
+    learning_rate: float = within(2.5e-3, NON_NEGATIVE)
     buffer_size: int = within(100_000, COUNT)
-    batch_size: int = within(128, COUNT)
+    batch_size: int = within(64, COUNT)
     train_every: int = within(4, COUNT)
     max_grad_norm: float | None = within(10.0, POSITIVE)
     double_dqn: bool = True
