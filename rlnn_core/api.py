@@ -2,6 +2,8 @@
 
 from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
+from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
+from rlnn_core.config.language import LoRAConfig
 from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import (
     ArgumentTypeError,
@@ -9,16 +11,20 @@ from rlnn_core.errors import (
     BackendError,
     CheckpointError,
     ConfigError,
+    DataError,
     DivergedError,
     EnvError,
     MissingExtraError,
     MixedBackendsError,
+    ModelError,
+    RewardError,
     RlnnError,
     RunFolderError,
     ShapeError,
     TracingError,
 )
 from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
+from rlnn_core.lm.protocols import Completions, LanguageModel, Sampler, Sampling, Tokenizer
 from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss, td3_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.distributional import (
@@ -37,6 +43,7 @@ from rlnn_core.maths.groups import (
     multi_reward_advantages,
 )
 from rlnn_core.maths.kl import exact_kl_penalty, reference_kl_penalty
+from rlnn_core.maths.linear_scores import TokenScores, linear_log_probs
 from rlnn_core.maths.metrics import merge_metrics
 from rlnn_core.maths.policy_losses import (
     entropy_bonus,
@@ -56,7 +63,12 @@ from rlnn_core.maths.token_returns import (
     remax_advantages,
     rewards_to_go,
 )
-from rlnn_core.maths.token_scores import high_entropy_mask, token_entropy, token_log_probs
+from rlnn_core.maths.token_scores import (
+    high_entropy_mask,
+    sample_tokens,
+    token_entropy,
+    token_log_probs,
+)
 from rlnn_core.maths.tokens import completion_mask, position_ids, response_logp_positions
 from rlnn_core.maths.value_losses import clipped_value_loss, huber_value_loss, squared_value_loss
 from rlnn_core.maths.vtrace import vtrace
@@ -80,37 +92,49 @@ __all__ = [
     "Categorical",
     "CheckpointError",
     "CoefficientState",
+    "Completions",
     "ConfigError",
     "DQNConfig",
+    "DataError",
     "DivergedError",
+    "EntropyFilterConfig",
     "EntropyTunerState",
     "EnvError",
     "Estimate",
     "Evaluation",
+    "GRPOConfig",
     "Gaussian",
     "GroupSignal",
+    "LanguageModel",
+    "LoRAConfig",
     "LogRatioClip",
     "Loss",
     "MissingExtraError",
     "MixedBackendsError",
+    "ModelError",
     "PPOConfig",
     "PPOStepConfig",
     "PolicyLoss",
     "Preset",
     "RatioClip",
     "Reinforce",
+    "RewardError",
     "RlnnError",
     "Rollout",
     "RunFolderError",
     "SACConfig",
     "Sample",
+    "Sampler",
     "SamplerWeights",
+    "Sampling",
     "ShapeError",
     "SquashedSample",
     "TD3Config",
     "TDStep",
     "TanhGaussian",
     "TensorData",
+    "TokenScores",
+    "Tokenizer",
     "TracingError",
     "Trajectory",
     "Transitions",
@@ -134,6 +158,7 @@ __all__ = [
     "huber_value_loss",
     "kl_shaped_rewards",
     "lambda_returns",
+    "linear_log_probs",
     "loss_denominator",
     "masked_gae",
     "merge_metrics",
@@ -153,6 +178,7 @@ __all__ = [
     "response_logp_positions",
     "rewards_to_go",
     "sac_actor_loss",
+    "sample_tokens",
     "sampler_weights",
     "squared_value_loss",
     "td3_actor_loss",

@@ -123,6 +123,13 @@ class Call(Generic[A]):
         self.require_float(name)
         return self._real(name, self._arrays[name], counted, allow, None)
 
+    def unwidened(self, name: str) -> Array:
+        """Like `variable`, but in its own dtype: it is too large to copy."""
+        self.require_float(name)
+        if self.checking:
+            self.variable(name)
+        return self._arrays[name]
+
     def real(self, name: str, counted: Array = None) -> Array:
         """Like `variable`, but integers and bools are welcome too."""
         return self._real(name, self._required(name), counted, "finite", None)

@@ -6,10 +6,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from rlnn_core import tiles
 from rlnn_core.arrays import Array, HostArray, Kind
 from rlnn_core.errors import BackendError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
     from rlnn_core.runtime import Runtime
 
 
@@ -82,6 +86,10 @@ class BaseEngine(ABC):
     def runtime(self, device: str | None = None) -> Runtime:
         """Modules, optimisers and a compiler on `device`, by default the best one."""
         raise BackendError(f"the {self.name} backend cannot train; use torch, jax or mlx")
+
+    def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
+        """The Hugging Face model in `folder`, as a native module."""
+        raise BackendError(f"the {self.name} backend loads no language models; pass model=")
 
     def overrides(self, member: str) -> bool:
         """Whether this engine brings its own `member`, such as `runtime`."""
@@ -184,6 +192,24 @@ class BaseEngine(ABC):
     def linear(self, x: Array, weight: Array, bias: Array) -> Array:
         """x · weightᵀ + bias, with `weight` as [outputs, inputs]."""
         return x @ self.xp.matrix_transpose(weight) + bias
+
+    def linear_scores(
+        self, head: tiles.Head, counted: Array, entropy: bool, frozen: bool
+    ) -> tuple[Array, Array]:
+        """Each token's log-probability, and its entropy if asked. Others may be any finite number.
+
+        This default holds one slice of logits at a time, but autodiff keeps them all: a kernel
+        brings its own backward pass, and skips what is not `counted`. A `frozen` layer has already
+        been through `stop_gradient`.
+        """
+        log_probs, spread, _ = tiles.forward(self.xp, head, entropy, tiles.CPU_TILE)
+        return log_probs, spread
+
+    def in_blocks(self, fn: Callable[..., Array], arrays: Sequence[Array], rows: int) -> Array:
+        """`fn(*arrays)`, for a function that treats each row alone, on so many `rows` at a time."""
+        total = arrays[0].shape[0]
+        parts = (slice(start, min(start + rows, total)) for start in range(0, total, rows))
+        return self.xp.concat([fn(*(x[part, ...] for x in arrays)) for part in parts], axis=0)
 
     def relu(self, x: Array) -> Array:
         """max(x, 0), whose gradient at 0 is 0. A NaN comes through."""

@@ -45,6 +45,18 @@ class EnvError(RlnnError, ValueError):
     """An environment is unknown or unsupported."""
 
 
+class DataError(RlnnError, ValueError):
+    """A data file cannot be read, or a row of it is wrong."""
+
+
+class ModelError(RlnnError, ValueError):
+    """A language model cannot be found or loaded, or does not do what its protocol says."""
+
+
+class RewardError(RlnnError, ValueError):
+    """A reward function raised, or returned something other than a score for each sample."""
+
+
 class RunFolderError(RlnnError, OSError):
     """A run folder is in use or cannot be read, or a file cannot be written."""
 

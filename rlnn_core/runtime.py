@@ -69,6 +69,12 @@ class Optimizer(Protocol):
     ) -> tuple[Loss[Array], Array]:
         """Take one step on `loss_fn(*modules)`. Returns the loss and the unclipped norm."""
 
+    def accumulate(self, loss_fn: Callable[..., Loss[Array]]) -> Loss[Array]:
+        """Add the gradient of `loss_fn(*modules)` to a sum. The optimiser needs `accumulates`."""
+
+    def apply(self, learning_rate: Array) -> Array:
+        """Take one step on that sum, and clear it. Returns its unclipped norm."""
+
     def moments(self) -> dict[str, HostArray]:
         """`steps`, and for each trained parameter `<module's index>.<name>.m` and `.v`.
 
@@ -85,6 +91,8 @@ class Runtime(Protocol):
 
     engine: BaseEngine
     device: str
+    compiles: bool
+    """Whether `stage` compiles, and so pays again for each new shape."""
 
     def asarray(self, array: HostArray) -> Array:
         """A copy of `array` on the device."""
@@ -99,26 +107,38 @@ class Runtime(Protocol):
         """
 
     def clone(self, module: Module) -> Module:
-        """A copy that shares no weights with `module`."""
+        """A copy that shares only frozen weights with `module`."""
 
-    def weights(self, module: Module) -> dict[str, HostArray]:
-        """A copy of a native module's parameters and buffers, by name."""
+    def weights(self, module: Module, *, trained: bool = False) -> dict[str, HostArray]:
+        """A copy of a native module's parameters and buffers, or only of those `trained`."""
+
+    def identities(self, module: Module) -> set[int]:
+        """One number for each trained parameter, the same in every module that shares it."""
 
     def set_weights(self, module: Module, weights: Mapping[str, HostArray]) -> None:
         """Overwrite those named, keeping their dtypes. Staged code sees the change."""
 
     def blend(self, target: Module, source: Module, tau: Array) -> None:
-        """target ← τ · source + (1 − τ) · target, for each parameter of a module and its clone."""
+        """target ← τ · source + (1 − τ) · target, for a clone. What does not train is copied."""
 
     def advice(self) -> str | None:
         """What the user could change to train much faster here, if anything."""
 
-    def optimizer(self, modules: Sequence[Module], settings: Adam) -> Optimizer:
+    def optimizer(
+        self, modules: Sequence[Module], settings: Adam, *, accumulates: bool = False
+    ) -> Optimizer:
         """One optimiser over all of `modules`. A parameter that they share is stepped once."""
 
-    def stage(self, fn: Callable[..., Any], *holders: Module | Optimizer) -> Callable[..., Any]:
+    def stage(
+        self,
+        fn: Callable[..., Any],
+        *holders: Module | Optimizer,
+        compiled: bool = True,
+        in_place: bool = False,
+    ) -> Callable[..., Any]:
         """`lambda *inputs: fn(*holders, *inputs)`, compiled where the framework gains by it.
 
         `fn` may change its holders and nothing else, and must reach them through its arguments.
-        Inputs are trees of native or NumPy arrays. Outputs carry no gradient.
+        Inputs are trees of native or NumPy arrays. Outputs carry no gradient. With `in_place`,
+        the holders' old arrays may be reused for their new ones, which a large model needs.
         """

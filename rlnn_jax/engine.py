@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,9 +12,12 @@ import numpy as np
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.errors import ArgumentValueError, require_extra
 from rlnn_core.kernels.host_engine import HostKernelEngine
+from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
 from rlnn_core.registry import register_backend
 from rlnn_core.runtime import Runtime
+from rlnn_core.tiles import Head
 from rlnn_jax.scans import native_reverse_scan
+from rlnn_jax.vocabulary import linear_scores
 
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
@@ -70,6 +74,12 @@ class JaxEngine(HostKernelEngine):
     def version(self) -> str:
         return jax.__version__
 
+    def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
+        require_extra("jax-llm", "flax", "safetensors")
+        from rlnn_jax.language_model import load
+
+        return load(folder, options, device)
+
     def devices(self) -> Sequence[str]:
         return list(_devices())
 
@@ -105,6 +115,15 @@ class JaxEngine(HostKernelEngine):
 
     def log_softmax(self, logits: jax.Array) -> Array:
         return jax.nn.log_softmax(logits)
+
+    def linear_scores(
+        self, head: Head, counted: Array, entropy: bool, frozen: bool
+    ) -> tuple[Array, Array]:
+        scores: tuple[Array, Array] = linear_scores(head, counted, entropy)
+        return scores
+
+    def in_blocks(self, fn: Callable[..., Array], arrays: Sequence[Array], rows: int) -> Array:
+        return jax.lax.map(lambda row: fn(*(x[None] for x in row))[0], arrays, batch_size=rows)
 
     def conv2d(self, images: jax.Array, weight: jax.Array, bias: jax.Array, stride: int) -> Array:
         layouts = ("NHWC", "OHWI", "NHWC")

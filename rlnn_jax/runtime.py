@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,8 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module, rounding_factor
 from rlnn_jax.engine import ENGINE
+
+_STORED = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 
 
 class Network(nnx.Module):
@@ -32,11 +35,14 @@ class Network(nnx.Module):
 
 
 class JaxOptimizer(nnx.Module):
-    def __init__(self, modules: Sequence[nnx.Module], settings: Adam, device: Any) -> None:
+    def __init__(
+        self, modules: Sequence[nnx.Module], settings: Adam, device: Any, accumulates: bool
+    ) -> None:
         self.modules = nnx.List(modules)
         self.settings = settings
         # Committed from the start, as a step's outputs are, or the second step would recompile.
         self.adam_state = nnx.OptState(jax.device_put(self._adam(0.0).init(self._values()), device))
+        self.sums = nnx.OptState(self._zeros() if accumulates else [])
 
     def minimize(
         self,
@@ -48,6 +54,16 @@ class JaxOptimizer(nnx.Module):
         loss, gradients = self._differentiate(loss_fn)
         limit = self.settings.max_grad_norm if max_grad_norm is None else max_grad_norm
         return loss, self._apply(gradients, learning_rate, limit)
+
+    def accumulate(self, loss_fn: Callable[..., Loss[jax.Array]]) -> Loss[jax.Array]:
+        loss, gradients = self._differentiate(loss_fn)
+        self.sums.set_value(optax.tree.add(self.sums.get_value(), gradients))
+        return loss
+
+    def apply(self, learning_rate: jax.Array) -> Array:
+        norm = self._apply(self.sums.get_value(), learning_rate, self.settings.max_grad_norm)
+        self.sums.set_value(self._zeros())
+        return norm
 
     def moments(self) -> dict[str, HostArray]:
         adam, *_ = self.adam_state.get_value()
@@ -99,6 +115,9 @@ class JaxOptimizer(nnx.Module):
             parameter.set_value(value)
         return norm
 
+    def _zeros(self) -> list[jax.Array]:
+        return [jnp.zeros_like(value) for value in self._values()]
+
     def _values(self) -> list[jax.Array]:
         return [parameter.get_value() for parameter in _named(self.modules, nnx.Param).values()]
 
@@ -114,6 +133,8 @@ class JaxOptimizer(nnx.Module):
 
 
 class JaxRuntime:
+    compiles = True
+
     def __init__(self, engine: BaseEngine, device: str, native_device: Any) -> None:
         self.engine = engine
         self.device = device
@@ -133,11 +154,17 @@ class JaxRuntime:
         return module
 
     def clone(self, module: nnx.Module) -> nnx.Module:
-        return nnx.clone(module)
+        twin = nnx.clone(module)
+        for parameter in _named(twin, nnx.Param).values():  # Or a step in place would take both.
+            parameter.set_value(jnp.copy(parameter.get_value()))
+        return twin
 
-    def weights(self, module: nnx.Module) -> dict[str, HostArray]:
-        stored = _named(module, nnx.All(nnx.Variable, nnx.Not(nnx.RngState)))
+    def weights(self, module: nnx.Module, *, trained: bool = False) -> dict[str, HostArray]:
+        stored = _named(module, nnx.Param if trained else _STORED)
         return {name: np.array(self.engine.to_numpy(x.get_value())) for name, x in stored.items()}
+
+    def identities(self, module: nnx.Module) -> set[int]:
+        return set(map(id, _named(module, nnx.Param).values()))
 
     def set_weights(self, module: nnx.Module, weights: Mapping[str, HostArray]) -> None:
         own = _named(module, nnx.Variable)
@@ -145,33 +172,50 @@ class JaxRuntime:
             own[name].set_value(_placed_like(weight, own[name].get_value()))
 
     def blend(self, target: nnx.Module, source: nnx.Module, tau: Any) -> None:
-        sources = _named(source, nnx.Param)
-        for name, old in _named(target, nnx.Param).items():
-            old.set_value(optax.incremental_update(sources[name].get_value(), old.get_value(), tau))
+        sources = _named(source, _STORED)
+        for name, old in _named(target, _STORED).items():
+            new, trains = sources[name].get_value(), isinstance(old, nnx.Param)
+            old.set_value(optax.incremental_update(new, old.get_value(), tau) if trains else new)
 
     def advice(self) -> None:
         return None
 
-    def optimizer(self, modules: Sequence[nnx.Module], settings: Adam) -> JaxOptimizer:
-        return JaxOptimizer(modules, settings, self._device)
+    def optimizer(
+        self, modules: Sequence[nnx.Module], settings: Adam, *, accumulates: bool = False
+    ) -> JaxOptimizer:
+        return JaxOptimizer(modules, settings, self._device, accumulates)
 
-    def stage(self, fn: Callable[..., Any], *holders: Any) -> Callable[..., Any]:
+    def stage(
+        self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False
+    ) -> Callable[..., Any]:
         """One `jax.jit` over state that is split once; `nnx.jit` would walk it on every call."""
+        if not compiled:
+            return lambda *inputs: fn(*holders, *jax.device_put(inputs, self._device))
         graph, state = nnx.split(holders)
         leaves, layout = jax.tree.flatten(state, is_leaf=_is_variable)
         variables = [leaf for leaf in leaves if _is_variable(leaf)]
+        reusable = [in_place and isinstance(x, nnx.Param | nnx.OptState) for x in variables]
 
-        @jax.jit
-        def pure(values: list[Any], inputs: Any) -> tuple[dict[int, Any], Any]:
+        @partial(jax.jit, donate_argnums=0)
+        def pure(given: list[Any], lent: list[Any], inputs: Any) -> tuple[dict[int, Any], Any]:
+            sources = iter(lent), iter(given)
+            values = [next(sources[reused]) for reused in reusable]
             traced = [old.replace(value) for old, value in zip(variables, values, strict=True)]
             fresh = iter(traced)
             rebuilt = [next(fresh) if _is_variable(leaf) else leaf for leaf in leaves]
             outputs = fn(*nnx.merge(graph, jax.tree.unflatten(layout, rebuilt)), *inputs)
             after = enumerate(variable.get_raw_value() for variable in traced)
-            return {index: new for index, new in after if new is not values[index]}, outputs
+            return {i: new for i, new in after if reusable[i] or new is not values[i]}, outputs
+
+        groups = [
+            [x for x, r in zip(variables, reusable, strict=True) if r is kind]
+            for kind in (True, False)
+        ]
 
         def staged(*inputs: Any) -> Any:
-            changed, outputs = pure([variable.get_raw_value() for variable in variables], inputs)
+            changed, outputs = pure(
+                *([x.get_raw_value() for x in group] for group in groups), inputs
+            )
             for index, value in changed.items():
                 variables[index].set_raw_value(value)
             return outputs

@@ -9,7 +9,7 @@ from rlnn_core.blocks import (
     policy_losses,
     value_losses,
 )
-from rlnn_core.learners import dqn, ppo, sac, td3
+from rlnn_core.learners import dqn, grpo, ppo, sac, td3
 from rlnn_core.networks import actor_critic, actors, critics, factories
 from rlnn_mlx.engine import ENGINE
 
@@ -107,6 +107,10 @@ class StochasticPolicy(actors.StochasticPolicy):
 
 
 class DeterministicPolicy(actors.DeterministicPolicy):
+    engine = ENGINE
+
+
+class GRPO(grpo.GRPO):
     engine = ENGINE
 
 

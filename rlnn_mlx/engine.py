@@ -1,17 +1,22 @@
 """MLX's arrays, as the shared maths sees them."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from rlnn_core import tiles
 from rlnn_core.arrays import HostArray, Kind
+from rlnn_core.errors import require_extra
 from rlnn_core.kernels.host_engine import HostKernelEngine
+from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
 from rlnn_core.registry import register_backend
 from rlnn_core.runtime import Runtime
 from rlnn_mlx import xp as mlx_xp
+from rlnn_mlx.vocabulary import linear_scores
 
 
 class MlxEngine(HostKernelEngine):
@@ -65,6 +70,12 @@ class MlxEngine(HostKernelEngine):
 
         return MlxRuntime(self, self.device_name(device))
 
+    def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
+        require_extra("mlx-llm", "mlx_lm")
+        from rlnn_mlx.language_model import load
+
+        return load(folder, options, device)
+
     def devices(self) -> Sequence[str]:
         return ["gpu", "cpu"] if mx.is_available(mx.Device(mx.gpu)) else ["cpu"]
 
@@ -96,6 +107,13 @@ class MlxEngine(HostKernelEngine):
 
     def linear(self, x: mx.array, weight: mx.array, bias: mx.array) -> mx.array:
         return mx.addmm(bias, x, weight.T)
+
+    def linear_scores(
+        self, head: tiles.Head, counted: mx.array | None, entropy: bool, frozen: bool
+    ) -> tuple[mx.array, mx.array]:
+        known = counted if counted is not None and self.is_concrete(counted) else None
+        budget = tiles.CPU_TILE if _on_cpu() else tiles.ACCELERATOR_TILE
+        return linear_scores(head, known, entropy, budget, frozen)
 
     def conv2d(self, images: mx.array, weight: mx.array, bias: mx.array, stride: int) -> mx.array:
         return mx.conv2d(images, weight, stride) + bias

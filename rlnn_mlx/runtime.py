@@ -1,9 +1,7 @@
 """Training on mlx.nn and mlx.optimizers."""
 
-import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module, rounding_factor
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
+from rlnn_mlx.modules import cloned, prepare, restored_on_error
 
 
 class Network(Module):
@@ -38,7 +37,7 @@ class Network(Module):
 
 
 class MlxOptimizer:
-    def __init__(self, modules: Sequence[Module], settings: Adam) -> None:
+    def __init__(self, modules: Sequence[Module], settings: Adam, accumulates: bool) -> None:
         self._modules = tuple(modules)
         self._settings = settings
         # By owner and name, so that a layer reached through two modules is stepped once.
@@ -55,7 +54,8 @@ class MlxOptimizer:
             bias_correction=True,
         )
         self._adam.init(self._parameters())
-        self.holdings = [self._adam.state, *modules]
+        self._sums = tree_map(mx.zeros_like, self._parameters()) if accumulates else {}
+        self.holdings = [self._adam.state, self._sums, *modules]
 
     def minimize(
         self,
@@ -67,6 +67,16 @@ class MlxOptimizer:
         loss, gradients = self._differentiate(loss_fn)
         limit = self._settings.max_grad_norm if max_grad_norm is None else max_grad_norm
         return loss, self._apply(gradients, learning_rate, limit)
+
+    def accumulate(self, loss_fn: Callable[..., Loss[mx.array]]) -> Loss[mx.array]:
+        loss, gradients = self._differentiate(loss_fn)
+        self._sums.update(tree_map(mx.add, self._sums, gradients))
+        return loss
+
+    def apply(self, learning_rate: mx.array) -> mx.array:
+        norm = self._apply(self._sums, learning_rate, self._settings.max_grad_norm)
+        self._sums.update(tree_map(mx.zeros_like, self._sums))
+        return norm
 
     def moments(self) -> dict[str, HostArray]:
         named = dict(tree_flatten({path: self._adam.state[path] for path in self._owners}))
@@ -119,6 +129,8 @@ class MlxOptimizer:
 
 
 class MlxRuntime:
+    compiles = True
+
     def __init__(self, engine: BaseEngine, device: str) -> None:
         self.engine = engine
         self.device = device
@@ -132,15 +144,20 @@ class MlxRuntime:
 
     def adopt(self, module: Module, name: str) -> Module:
         require_module(module, Module, name, "mlx.nn.Module")
-        mx.eval(module.state)
+        prepare(module, name)
         return module.eval()
 
     def clone(self, module: Module) -> Module:
-        return copy.deepcopy(module)
+        return cloned(module)
 
-    def weights(self, module: Module) -> dict[str, HostArray]:
-        named = dict(tree_flatten(module.parameters()))
+    def weights(self, module: Module, *, trained: bool = False) -> dict[str, HostArray]:
+        named = dict(
+            tree_flatten(module.trainable_parameters() if trained else module.parameters())
+        )
         return {name: np.array(self.engine.to_numpy(weight)) for name, weight in named.items()}
+
+    def identities(self, module: Module) -> set[int]:
+        return set(map(id, dict(tree_flatten(module.trainable_parameters())).values()))
 
     def set_weights(self, module: Module, weights: Mapping[str, HostArray]) -> None:
         own = dict(tree_flatten(module.parameters()))
@@ -149,7 +166,9 @@ class MlxRuntime:
 
     def blend(self, target: Module, source: Module, tau: Any) -> None:
         pair = source.trainable_parameters(), target.parameters()
-        target.update(tree_map(lambda new, old: tau * new + (1 - tau) * old, *pair))
+        blended = tree_map(lambda new, old: tau * new + (1 - tau) * old, *pair)
+        target.update(source.parameters())
+        target.update(blended)
 
     def advice(self) -> str | None:
         libraries = Path("/proc/self/maps")
@@ -160,43 +179,31 @@ class MlxRuntime:
             "install that (Debian: libopenblas0) and run with LD_PRELOAD=libopenblas.so.0"
         )
 
-    def optimizer(self, modules: Sequence[Module], settings: Adam) -> MlxOptimizer:
-        return MlxOptimizer(modules, settings)
+    def optimizer(
+        self, modules: Sequence[Module], settings: Adam, *, accumulates: bool = False
+    ) -> MlxOptimizer:
+        return MlxOptimizer(modules, settings, accumulates)
 
-    def stage(self, fn: Callable[..., Any], *holders: Any) -> Callable[..., Any]:
+    def stage(
+        self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False
+    ) -> Callable[..., Any]:
         """`mx.compile`, with the holders' state captured as both input and output."""
         held = [x for h in holders for x in (h.holdings if isinstance(h, MlxOptimizer) else [h])]
         state = list({id(x): x for x in held}.values())
-        compiled = mx.compile(lambda *inputs: fn(*holders, *inputs), inputs=state, outputs=state)
+
+        def plain(*inputs: Any) -> Any:
+            return fn(*holders, *inputs)
+
+        run = mx.compile(plain, inputs=state, outputs=state) if compiled else plain
 
         def native(leaf: Any) -> Any:
             return self.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
         def staged(*inputs: Any) -> Any:
-            with mx.stream(self._device), _restored_on_error(state):
-                outputs = compiled(*map_leaves(native, inputs))
+            with mx.stream(self._device):
+                with restored_on_error(state if compiled else []):
+                    outputs = run(*map_leaves(native, inputs))
                 mx.async_eval(outputs, state)  # Or the lazy graph would grow with every call.
             return outputs
 
         return staged
-
-
-@contextmanager
-def _restored_on_error(state: list[Any]) -> Iterator[None]:
-    """An error while tracing would leave the weights as placeholders that hold no values."""
-    pending: list[Any] = [state]
-    before = []
-    while pending:
-        container = pending.pop()
-        content = (
-            dict.copy(container) if isinstance(container, dict) else dict(enumerate(container))
-        )
-        before.append((container, content))
-        pending += [x for x in content.values() if isinstance(x, (dict, list))]
-    try:
-        yield
-    except BaseException:
-        for container, content in before:
-            for key, value in content.items():
-                container[key] = value
-        raise

@@ -1,6 +1,7 @@
 """PyTorch's tensors, as the shared maths sees them."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,15 +9,18 @@ import torch
 from torch.nn import functional
 
 from rlnn_core.arrays import HostArray, Kind
-from rlnn_core.errors import BackendError
+from rlnn_core.errors import BackendError, require_extra
 from rlnn_core.kernels.host_engine import HostKernelEngine
+from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
 from rlnn_core.registry import register_backend
 from rlnn_core.runtime import Runtime
+from rlnn_core.tiles import Head
 from rlnn_core.trees import map_leaves
 from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
 from rlnn_torch.kernels import small_gae
 from rlnn_torch.operators import register_scan_operator
+from rlnn_torch.vocabulary import linear_scores
 
 _view = torch.Tensor.numpy
 
@@ -77,6 +81,12 @@ class TorchEngine(HostKernelEngine):
 
     def version(self) -> str:
         return str(torch.__version__)
+
+    def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
+        require_extra("torch-llm", "transformers", "peft")
+        from rlnn_torch.language_model import load
+
+        return load(folder, options, device)
 
     def devices(self) -> Sequence[str]:
         cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -155,6 +165,12 @@ class TorchEngine(HostKernelEngine):
 
     def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, weight, bias)
+
+    def linear_scores(
+        self, head: Head, counted: torch.Tensor | None, entropy: bool, frozen: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        eager = all(self.is_concrete(x) for x in (*head, counted) if x is not None)
+        return linear_scores(head, counted, entropy, eager=eager)
 
     def relu(self, x: torch.Tensor) -> torch.Tensor:
         return torch.relu(x)

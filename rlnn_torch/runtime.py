@@ -11,6 +11,7 @@ import torch
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.errors import ArgumentValueError
 from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
@@ -65,11 +66,19 @@ class TorchOptimizer:
         max_grad_norm: torch.Tensor | None = None,
     ) -> tuple[Loss[torch.Tensor], torch.Tensor]:
         self._forget_gradients()
+        loss = self.accumulate(loss_fn)
+        limit = self._max_norm if max_grad_norm is None else max_grad_norm
+        return loss, self._apply(learning_rate, limit)
+
+    def accumulate(self, loss_fn: Callable[..., Loss[torch.Tensor]]) -> Loss[torch.Tensor]:
         with torch.enable_grad():
             loss = loss_fn(*self._modules)
             loss.value.backward(inputs=self._parameters)
-        limit = self._max_norm if max_grad_norm is None else max_grad_norm
-        return detached(loss), self._apply(learning_rate, limit)
+        held: Loss[torch.Tensor] = detached(loss)
+        return held
+
+    def apply(self, learning_rate: torch.Tensor) -> torch.Tensor:
+        return self._apply(learning_rate, self._max_norm)
 
     def moments(self) -> dict[str, HostArray]:
         state = self._adam.state
@@ -107,6 +116,8 @@ class TorchOptimizer:
 
 
 class TorchRuntime:
+    compiles = False
+
     def __init__(self, engine: BaseEngine, device: str) -> None:
         self.engine = engine
         self.device = device
@@ -119,13 +130,23 @@ class TorchRuntime:
 
     def adopt(self, module: torch.nn.Module, name: str) -> torch.nn.Module:
         require_module(module, torch.nn.Module, name, "torch.nn.Module")
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise ArgumentValueError(
+                f"{name} has lazy layers; call it once on an observation first"
+            )
         return module.to(self.device).eval()
 
     def clone(self, module: torch.nn.Module) -> torch.nn.Module:
-        return copy.deepcopy(module).requires_grad_(False)
+        frozen = {id(p): p for p in module.parameters() if not p.requires_grad}
+        return copy.deepcopy(module, frozen).requires_grad_(False)
 
-    def weights(self, module: torch.nn.Module) -> dict[str, HostArray]:
-        return {name: np.array(self.engine.to_numpy(x)) for name, x in module.state_dict().items()}
+    def weights(self, module: torch.nn.Module, *, trained: bool = False) -> dict[str, HostArray]:
+        learning = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        named = learning if trained else module.state_dict()
+        return {name: np.array(self.engine.to_numpy(x)) for name, x in named.items()}
+
+    def identities(self, module: torch.nn.Module) -> set[int]:
+        return {id(p) for p in module.parameters() if p.requires_grad}
 
     def set_weights(self, module: torch.nn.Module, weights: Mapping[str, HostArray]) -> None:
         own = module.state_dict()
@@ -135,15 +156,24 @@ class TorchRuntime:
     def blend(self, target: torch.nn.Module, source: torch.nn.Module, tau: Any) -> None:
         with torch.no_grad():
             for old, new in zip(target.parameters(), source.parameters(), strict=True):
-                old.lerp_(new, tau)
+                if new.requires_grad:
+                    old.lerp_(new, tau)
+                elif old is not new:
+                    old.copy_(new)
+            for held, current in zip(target.buffers(), source.buffers(), strict=True):
+                held.copy_(current)
 
     def advice(self) -> None:
         return None
 
-    def optimizer(self, modules: Sequence[torch.nn.Module], settings: Adam) -> TorchOptimizer:
+    def optimizer(
+        self, modules: Sequence[torch.nn.Module], settings: Adam, *, accumulates: bool = False
+    ) -> TorchOptimizer:
         return TorchOptimizer(modules, settings)
 
-    def stage(self, fn: Callable[..., Any], *holders: Any) -> Callable[..., Any]:
+    def stage(
+        self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False
+    ) -> Callable[..., Any]:
         """A plain call: torch.compile takes longer to start than a small run takes to finish."""
 
         def native(leaf: Any) -> Any:

@@ -1,3 +1,4 @@
+from functools import cache
 from importlib import import_module
 
 import numpy as np
@@ -36,3 +37,20 @@ def compiled(rl):
         torch.compiler.reset()
         return lambda fn: torch.compile(fn, fullgraph=True, backend="aot_eager")
     return rl.ENGINE.compile
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny random model of one family, written once."""
+    from tiny_models import write_model
+
+    return cache(lambda family="llama": write_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _compile_each_jax_program_once(tmp_path_factory):
+    """Every learner stages its own functions, so many tests compile the same programs."""
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -58,7 +58,7 @@ def test_a_file_as_windows_saves_it(tmp_path):
         (None, "cannot read"),
         (b"epochs = 1\ngamma 2", "line 2"),
         (b"epochs = true", "epochs"),
-        (b"[ppo]\nepochs = 1", "unknown setting 'ppo'"),
+        (b"[ppo]\nepochs = 1", "unknown setting 'ppo.epochs'"),
         ("epochs = 1".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -14,8 +14,8 @@ from rlnn_core.data.collector import Collector
 from rlnn_core.data.normalizers import RewardScaler
 
 CASES = json.loads((Path(__file__).parent / "cases/faults.json").read_text())["cases"]
-# These need a sampler or data-parallel ranks, which rlnn does not have.
-WITHOUT_A_FEATURE = {"B29", "B30", "B32"}
+# These need data-parallel ranks, which rlnn does not have.
+WITHOUT_A_FEATURE = {"B29", "B30"}
 
 
 def b01(rl, native, **inputs):
@@ -168,6 +168,14 @@ def b42(rl, native, rewards, values, terminated, truncated, gamma):
         return rl.squared_value_loss(v[:, :-1], targets, reduce="sum")
 
     return rl.value_and_grad(loss, values)[1]
+
+
+def b32(rl, native, logits, token_ids, top_k):
+    drawn, sampler = rl.sample_tokens(logits, native([[0.9]]), top_k=top_k)
+    assert drawn.tolist() == token_ids.tolist()
+    trainer = rl.linear_log_probs(logits, native(np.eye(4)), token_ids, top_k=top_k)
+    assert_same(rl.token_log_probs(logits, token_ids, top_k=top_k), trainer.tolist())
+    return rl.ENGINE.xp.exp(trainer - sampler)
 
 
 def b43(rl, native, log_alpha, grads, reload_after, lr, beta1, beta2, eps):

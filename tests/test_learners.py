@@ -289,3 +289,43 @@ def test_steps_out_of_order_are_explained():
     agent.explore(np.zeros((2, 4)))
     with pytest.raises(ValueError, match=r"rewards has shape \(\)"):
         agent.observe(0, np.zeros((2, 4)), terminated=[0, 0], truncated=[0, 0])
+
+
+def test_an_actor_may_not_share_weights_with_a_critic(rl):
+    shared = rl.mlp(4, 1)
+    with pytest.raises(ValueError, match="shares trained weights"):
+        rl.DeterministicPolicy(shared).actor_step(
+            None, rl.ContinuousQFunction(shared, rl.mlp(4, 1, seed=1))
+        )
+
+
+def test_an_n_step_target_is_given_the_true_q_values():
+    def constant(rewards, next_q_values, *, gamma, **_):
+        return rewards + gamma * torch.ones_like(next_q_values[:, 0])
+
+    batch = GOOD._replace(discounts=np.full(2, 0.5))
+    loss = make(rlnn_torch, "DQN", settings={"gamma": 0.5}, target=constant).update(batch)["loss"]
+    assert loss == pytest.approx((1 + 0.5 * 0.5) ** 2)
+
+
+def test_experience_in_the_environments_own_units_is_refused():
+    zeros = np.zeros((1, 3))
+    with pytest.raises(ValueError, match="before it is stretched"):
+        make(rlnn_torch, "SAC").update(Transitions(zeros, [[2.0]], [0], zeros, [0]))
+    agent = make(rlnn_torch, "DQN", BrightSide)
+    rollout = agent.collect()
+    with pytest.raises(ValueError, match="divide bytes by 255"):
+        agent.remember(rollout._replace(observations=rollout.observations * 255))
+
+
+def test_an_action_mask_is_no_divergence(tmp_path):
+    class Masked(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.mask
+
+    actor = Masked(4, 2)
+    actor.register_buffer("mask", torch.tensor([0, -np.inf]))
+    make(rlnn_torch, "PPO", actor=actor).learn(32).save(tmp_path)
+    with pytest.raises(ValueError, match="made with your own actor; pass actor="):
+        rlnn_torch.PPO.from_checkpoint(tmp_path)
+    assert rlnn_torch.PPO.from_checkpoint(tmp_path, actor=actor).act(np.ones(4)) == 0

@@ -120,3 +120,37 @@ def test_a_users_class_can_be_checked():
     assert check_network(rlnn_torch.QFunction, "QFunction", engine="torch").ok
     (failure,) = check_network(Stuck, "QFunction", engine="torch").failures
     assert failure.check == "QFunction.targets_move_only_when_asked"
+
+
+@pytest.mark.parametrize("shape", [(6, 10, 1), (2, 39, 64)])
+def test_the_cnn_sees_every_pixel(rl, native, host, shape):
+    module, images = rl.cnn(shape, 2), native(np.random.default_rng(0).random((16, *shape)))
+    _, gradient = rl.value_and_grad(lambda x: module(x).sum(), images)
+    assert host(gradient).any(axis=0).all()
+
+
+def test_a_hard_update_copies_what_does_not_train_too():
+    q = rlnn_torch.QFunction(torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Linear(3, 2)))
+    q.q[0].running_mean += 1
+    assert q.q_values(X) != q.target_q_values(X)
+    q.hard_update_target()
+    assert q.q_values(X) == q.target_q_values(X)
+
+
+def test_mlx_modules_as_people_write_them():
+    import mlx.core as mx
+    from mlx import nn
+
+    import rlnn_mlx
+
+    module = nn.Sequential(nn.Linear(3, 3).freeze(), nn.relu, nn.Linear(3, 3))
+    module.order = mx.array([1, 0])
+    q = rlnn_mlx.QFunction(module)
+    module.layers[0].bias += 1
+    q.td_step(X, ROW, ROW)
+    assert q.q_values(X) != q.target_q_values(X)
+    q.hard_update_target()
+    assert q.q_values(X) == q.target_q_values(X)
+    module.unfreeze().layers[2].weight = module.layers[0].weight
+    with pytest.raises(ValueError, match="would train apart"):
+        rlnn_mlx.QFunction(module)

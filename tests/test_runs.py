@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import matplotlib.image
@@ -125,6 +127,8 @@ def test_a_nan_names_its_step_and_keeps_the_last_checkpoint(capsys):
         (["resume", "run", "--steps", "50"], "--steps is the new total, and run already has 96"),
         (["resume", "run", "hidden=8"], "has shape"),
         (["resume", "run", "--backend", "numpy"], "cannot train"),
+        (["resume", "run", "env=CartPole-v0"], "env cannot change"),
+        (["plot", "run", "--out", "."], "must be a file that ends in"),
         (["resume", "nowhere"], "nowhere is not a run folder"),
         (["eval", "run/checkpoint-96"], "name the run folder around it"),
         (["plot", "run", "--metric", "los"], "did you mean 'loss'"),
@@ -194,3 +198,31 @@ def test_plot_draws_a_panel_for_each_algorithm():
     both, one = (matplotlib.image.imread(path) for path in ("curves.png", "run/curves.png"))
     assert both.shape[1] == 2 * one.shape[1]
     assert (one[..., 2] - one[..., 0] > 0.4).sum() > 200, "the curve is blue"
+
+
+def test_ctrl_c_saves_even_when_it_kills_the_pipe_too():
+    command = [sys.executable, "-m", "rlnn_core.cli", "train", "dqn", *RUNS["dqn"], "--out", "run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+        for piece in iter(run.stdout.read1, b""):
+            if b"%|" in piece:
+                break
+        run.stdout.close()
+        run.send_signal(signal.SIGINT)
+    assert (run.returncode, len(checkpoints())) == (130, 1)
+
+
+def test_a_resume_that_diverges_leaves_the_settings_as_they_were():
+    assert train(algorithm="sac") == 0
+    before = read("run/config.resolved.json")
+    assert main(["resume", "run", "--steps", "128", "learning_rate=1e30"]) == 1
+    assert read("run/config.resolved.json") == before
+    assert main(["resume", "run", "--steps", "128", "auto_entropy=false", "alpha=0.25"]) == 0
+    assert logged("alpha")[-1] == 0.25
+
+
+def test_a_linked_checkpoint_is_never_pruned():
+    assert train() == 0
+    Path("run/checkpoint-96").rename("archive")
+    Path("run/checkpoint-96").symlink_to("../archive")
+    assert main(["resume", "run", "--steps", "128", "keep_checkpoints=1"]) == 0
+    assert Path("archive/checkpoint.json").exists()

@@ -68,6 +68,8 @@ class Spec:
     """An array that is exponentiated, less another or as it is."""
     convention: Mapping[str, Any] = field(default_factory=dict)
     """Options that the oracle takes in place of its defaults."""
+    layers: tuple[str, ...] = ()
+    """The arrays that are a layer's weights, and so may have any number of rows."""
     effort: int = 1
     """Multiplies the example budget, for a function with many variants."""
 

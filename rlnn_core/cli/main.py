@@ -1,8 +1,11 @@
 """Parses the command line, and turns rlnn's errors into a message and an exit status."""
 
 import argparse
+import logging
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from rlnn_core.cli import backends, conform, presets, runs, train
 from rlnn_core.errors import DivergedError, RlnnError
@@ -24,7 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     try:
-        status: int = arguments.run(arguments)
+        with _notices():
+            status: int = arguments.run(arguments)
     except RlnnError as error:
         print(f"rlnn: error: {error}", file=sys.stderr)
         return FAILED if isinstance(error, DivergedError) else BAD_INPUT
@@ -32,3 +36,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("rlnn: interrupted", file=sys.stderr)
         return INTERRUPTED
     return status
+
+
+@contextmanager
+def _notices() -> Iterator[None]:
+    """rlnn's log and any warnings, each as one plain line."""
+    log, handler = logging.getLogger("rlnn"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("rlnn: %(message)s"))
+    log.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            yield
+    finally:
+        log.removeHandler(handler)

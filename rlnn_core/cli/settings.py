@@ -8,7 +8,7 @@ from rlnn_core.config.sources import apply_overrides, merge, merge_file
 from rlnn_core.errors import ConfigError, require_extra
 from rlnn_core.train.algorithms import ALGORITHMS
 
-_FLAGS = ("env", "steps", "seed", "backend", "device")
+_FLAGS = ("env", "data", "eval_data", "steps", "seed", "backend", "device")
 
 
 def require_training() -> None:
@@ -27,7 +27,11 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 def add_new_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("algorithm", choices=ALGORITHMS)
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id, such as CartPole-v1")
-    parser.add_argument("--steps", metavar="N", help="environment steps (default: 100000)")
+    parser.add_argument("--data", metavar="FILE", help="prompts, as JSONL, JSON, CSV or Parquet")
+    parser.add_argument("--eval-data", metavar="FILE", help="(default: a share of --data)")
+    parser.add_argument(
+        "--steps", metavar="N", help="environment steps, or a language model's updates"
+    )
     add_hardware(parser, "the best here")
     parser.add_argument(
         "--config", metavar="FILE", type=Path, help="settings, as TOML or as a run's JSON"
@@ -57,4 +61,6 @@ def _with_arguments(config: Any, arguments: argparse.Namespace, algorithm: str) 
     for name, value in flags.items():
         if value is not None and not hasattr(config, name):
             raise ConfigError(f"--{name.replace('_', '-')} does not apply to {algorithm}")
+    if flags["data"] is not None:  # The file's evaluation set belongs to the file's task.
+        config = merge(config, {"eval_data": None}, nulls=True)
     return merge(apply_overrides(config, arguments.overrides), flags)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
 from rlnn_core import checks
 from rlnn_core.errors import ConfigError, RlnnError
@@ -20,6 +20,10 @@ def within(default: T, allowed: checks.Range) -> T:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    _foreign_table: ClassVar[str | None] = None
+    """Set if files written for another program must load: it names the table that they may keep
+    their keys in, and their unknown keys only warn."""
+
     def __post_init__(self) -> None:
         for setting in fields(self):
             allowed = setting.metadata.get("allowed", checks.FINITE)

@@ -1,8 +1,10 @@
-"""Reading settings from a TOML file and from `key=value` text."""
+"""Reading settings from a mapping, a file, or `key=value` text."""
 
 import json
 import tomllib
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
@@ -16,17 +18,33 @@ S = TypeVar("S", bound=Settings)
 _WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
-def merge(base: S, update: Mapping[str, Any], *, nulls: bool = False) -> S:
-    """`base` with the entries of `update`, less any None unless `nulls`. Text is read by type."""
-    kinds = {setting.name: setting.type for setting in fields(base)}
+def merge(
+    base: S,
+    update: Mapping[str, Any],
+    *,
+    nulls: bool = False,
+    coerce: bool = True,
+    on_unknown: Callable[[str], None] | None = None,
+) -> S:
+    """`base` with the entries of `update`, less any None unless `nulls`.
+
+    A table's settings are given as a mapping, or under dotted keys.
+    """
+    if not isinstance(base, Settings) or not isinstance(update, Mapping):
+        raise ConfigError(f"expected settings and a mapping, got {base!r:.40} and {update!r:.40}")
+    kinds = dict(_kinds(base))
     changes = {}
-    for key, value in update.items():
+    for key, value in _flat(update):
         if value is None and not nulls:
             continue
-        if key not in kinds:
-            raise ConfigError(f"unknown setting {key!r}; {suggestion(key, kinds)}")
-        changes[key] = None if value is None else _coerced(key, value, kinds[key])
-    return replace(base, **changes)
+        if key in kinds:
+            changes[key] = _coerced(key, value, kinds[key]) if coerce else value
+            continue
+        message = f"unknown setting {key!r}; {suggestion(key, kinds)}"
+        if on_unknown is None:
+            raise ConfigError(message)
+        on_unknown(message)
+    return _replaced(base, changes)
 
 
 def merge_file(base: S, path: str | PathLike[str], algorithm: str | None = None) -> S:
@@ -34,13 +52,9 @@ def merge_file(base: S, path: str | PathLike[str], algorithm: str | None = None)
     file = Path(path).absolute()
     try:
         text = file.read_text(encoding="utf-8-sig")
-        if not text.lstrip().startswith("{"):
-            return merge(base, tomllib.loads(text))
-        stored = json.loads(text)
-        stored.pop("format_version", None)
-        if (theirs := stored.pop("algorithm", algorithm)) != algorithm and algorithm is not None:
-            raise ConfigError(f"these are settings of {theirs}, and not of {algorithm}")
-        return merge(base, stored, nulls=True)
+        if text.lstrip().startswith("{"):
+            return merge(base, _of_json(text, algorithm), nulls=True)
+        return _merge_toml(base, tomllib.loads(text), file)
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:
@@ -49,25 +63,79 @@ def merge_file(base: S, path: str | PathLike[str], algorithm: str | None = None)
         raise ConfigError(f"{file}: {error}") from error
 
 
-def apply_overrides(base: S, overrides: Iterable[str]) -> S:
-    """`base` with each `key=value` applied. The last repeat of a key wins."""
-    update = {}
+def apply_overrides(config: S, overrides: Iterable[str]) -> S:
+    """`config` with each `key=value` applied. The last repeat of a key wins."""
+    if isinstance(overrides, str):
+        raise ConfigError(f"overrides must be a list of key=value, got the text {overrides!r}")
+    kinds, update = dict(_kinds(config)), {}
     for entry in overrides:
-        key, equals, value = entry.partition("=")
+        key, equals, value = (part.strip() for part in str(entry).partition("="))
         if not equals:
             raise ConfigError(f"override {entry!r} must have the form key=value")
-        update[key.strip()] = value.strip()
-    return merge(base, update)
+        if key in kinds:  # A bad entry fails even if a later one repeats its key.
+            _coerced(key, value, kinds[key])
+        update[key] = value
+    return merge(config, update)
+
+
+def _of_json(text: str, algorithm: str | None) -> dict[str, Any]:
+    stored: dict[str, Any] = json.loads(text)
+    stored.pop("format_version", None)
+    if (theirs := stored.pop("algorithm", algorithm)) != algorithm and algorithm is not None:
+        raise ConfigError(f"these are settings of {theirs}, and not of {algorithm}")
+    return stored
+
+
+def _merge_toml(base: S, document: dict[str, Any], file: Path) -> S:
+    if (table := base._foreign_table) is None:
+        return merge(base, document)
+
+    def warn(message: str) -> None:
+        warnings.warn(f"{file}: ignoring {message}", stacklevel=5)
+
+    inner = document.pop(table) if isinstance(document.get(table), dict) else {}
+    return merge(base, {**dict(_flat(document)), **dict(_flat(inner))}, on_unknown=warn)
+
+
+def _kinds(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for setting in fields(settings):
+        yield prefix + setting.name, setting.type
+        if isinstance(table := getattr(settings, setting.name), Settings):
+            yield from _kinds(table, f"{prefix}{setting.name}.")
+
+
+def _flat(update: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in update.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _replaced(base: S, changes: Mapping[str, Any]) -> S:
+    own = {key: value for key, value in changes.items() if "." not in key}
+    for key, value in changes.items():
+        table, dot, name = key.partition(".")
+        try:
+            if dot:
+                own[table] = replace(own.get(table, getattr(base, table)), **{name: value})
+        except ConfigError as error:
+            raise ConfigError(f"{table}.{error}") from None
+    return replace(base, **own)
 
 
 def _coerced(key: str, value: Any, annotation: Any) -> Any:
+    kind, optional = without_none(annotation)
+    if isinstance(kind, type) and issubclass(kind, Settings) and not isinstance(value, kind):
+        raise ConfigError(f"{key} is a table; set its keys, such as {key}.{fields(kind)[0].name}")
+    if value is None or type(value) is kind:
+        return value
     require_extra("train", "msgspec")
     import msgspec
 
-    kind, optional = without_none(annotation)
     given = value
-    if isinstance(value, str) and kind is not str:
-        value = value.strip().lower()
+    if isinstance(given, str):
+        value = given.strip().lower()
         if optional and value == "none":
             return None
         if get_origin(kind) is tuple:
@@ -81,15 +149,15 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
             return value
     try:
         return msgspec.convert(value, kind, strict=kind is bool and not isinstance(value, str))
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, OverflowError) as error:
         raise ConfigError(f"{key} cannot be {given!r}: {error}") from None
 
 
 def _as_number(text: str) -> Any:
-    """Python's spellings, such as `.5` and `+3`, which are wider than JSON's."""
-    for parse in (int, float):
-        try:
-            return parse(text)
-        except ValueError:
-            continue
+    """Spellings wider than JSON's, such as `.5`, `+3` and `0x10`, but no separators."""
+    if "_" not in text:
+        with suppress(ValueError):
+            return int(text, 0)
+        with suppress(ValueError):
+            return float(text)
     return text

@@ -17,7 +17,9 @@ AnyEnv: TypeAlias = EnvSource | gym.Env[Any, Any] | Vector
 
 def make_env(source: EnvSource) -> gym.Env[Any, Any]:
     if callable(source):
-        return source()
+        if isinstance(env := source(), VectorEnv):
+            raise EnvError("env made a vector environment; pass that itself, and not its maker")
+        return env
     if not isinstance(source, str):
         raise ArgumentTypeError(
             f"env must be a Gymnasium id or a function that makes an environment, got {source!r}; "

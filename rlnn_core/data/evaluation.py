@@ -4,12 +4,13 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.data.envs import EnvSource, make_envs, time_limit
-from rlnn_core.errors import DivergedError
+from rlnn_core.errors import DivergedError, EnvError
 
 _COPIES = 10
 _UNLIMITED_EPISODE_STEPS = 10_000
@@ -33,7 +34,7 @@ def mean_return(
                 actions = act(observations)
                 for i, env in list(live.items()):
                     observations[i], reward, terminated, truncated, _info = env.step(actions[i])
-                    returns[first + i] += float(reward)
+                    returns[first + i] += _number(reward)
                     if terminated or truncated:
                         del live[i]
                 if not live:
@@ -47,3 +48,9 @@ def mean_return(
     if not math.isfinite(score):
         raise DivergedError("the environment gave a non-finite reward in evaluation")
     return score
+
+
+def _number(reward: Any) -> float:
+    if np.ndim(reward):
+        raise EnvError(f"the environment's reward must be a number, got shape {np.shape(reward)}")
+    return float(reward)

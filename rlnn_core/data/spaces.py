@@ -20,7 +20,9 @@ class ObservationEncoder:
         self._space = _supported(space, "observation", "FlattenObservation")
         self.shape = tuple(self._space.shape or ())
         self.encoded_shape = self.shape if images else (_size(self._space),)
-        self._bytes = isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
+        self.scales_bytes = (
+            isinstance(space, Box) and space.dtype == np.uint8 and space.high.max() == 255
+        )
 
     def __call__(self, observations: HostArray) -> HostArray:
         """[batch, *shape] to a fresh [batch, *encoded_shape]."""
@@ -30,13 +32,13 @@ class ObservationEncoder:
                 raise EnvError(f"observations {observations} are not all in {self._space}")
             return np.asarray(hot, np.float32)
         shaped = observations.reshape(len(observations), *self.encoded_shape).astype(np.float32)
-        return shaped / 255 if self._bytes else shaped
+        return shaped / 255 if self.scales_bytes else shaped
 
     def pack(self, encoded: HostArray) -> HostArray:
         """The smallest form that `unpack` can undo exactly."""
         if isinstance(self._space, Discrete):
             return np.asarray(encoded.argmax(axis=1) + self._space.start)
-        return np.rint(encoded * 255).astype(np.uint8) if self._bytes else encoded
+        return np.rint(encoded * 255).astype(np.uint8) if self.scales_bytes else encoded
 
     def unpack(self, packed: HostArray) -> HostArray:
         return packed if packed.dtype == np.float32 else self(packed)

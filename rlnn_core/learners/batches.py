@@ -17,19 +17,21 @@ E = TypeVar("E", Rollout, Transitions)
 _FLAGS = ("terminated", "truncated", "mask")
 
 
-def checked_rollout(rollout: Rollout, collector: Collector) -> Rollout:
-    return _checked(rollout, Rollout, ("environments", "time"), collector)
+def checked_rollout(rollout: Rollout, collector: Collector, *, bounded: bool = False) -> Rollout:
+    return _checked(rollout, Rollout, ("environments", "time"), collector, bounded)
 
 
 def checked_transitions(batch: Transitions, collector: Collector) -> Transitions:
-    return _checked(batch, Transitions, ("batch",), collector)
+    return _checked(batch, Transitions, ("batch",), collector, True)
 
 
-def _checked(given: E, kind: type[E], axes: tuple[str, ...], collector: Collector) -> E:
+def _checked(
+    given: E, kind: type[E], axes: tuple[str, ...], collector: Collector, bounded: bool
+) -> E:
     if not isinstance(given, kind):
         raise ArgumentTypeError(f"expected a {kind.__name__}, got {type(given).__name__}")
     lead: tuple[int, ...] = np.shape(given.rewards)
-    decode = collector.decode
+    decode, normalized = collector.decode, collector.normalizer is not None
     if len(lead) != len(axes) or 0 in lead:
         raise ShapeError(f"rewards must be a non-empty [{', '.join(axes)}], got shape {lead}")
     rest: dict[str, tuple[int, ...]] = dict.fromkeys(
@@ -53,5 +55,9 @@ def _checked(given: E, kind: type[E], axes: tuple[str, ...], collector: Collecto
         elif name == "actions" and decode.discrete:
             refuse(name, values, ~np.isin(values, range(decode.size)), f"in 0..{decode.size - 1}")
             dtype = np.int32
+        elif name == "actions" and bounded:
+            refuse(name, values, np.abs(values) > 1, "in [-1, 1], before it is stretched")
+        elif name.endswith("observations") and collector.encode.scales_bytes and not normalized:
+            refuse(name, values, (values < 0) | (values > 1), "in [0, 1]: divide bytes by 255")
         fields[name] = values.astype(dtype, copy=False)
     return kind(**fields)

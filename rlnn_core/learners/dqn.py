@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,6 +52,9 @@ class DQN(ReplayLearner):
         value_loss: ValueLoss | None = None,
     ) -> None:
         super().__init__(env, config, seed, device)
+        self._note_own(
+            q=q, value_loss=value_loss, target=None if target is q_learning_target else target
+        )
         config, size = self.config, self._collector.decode.size
         self.network = network = bind(QFunction, self.engine)(
             self._modules.make(q, size), adam=self._adam, value_loss=value_loss, device=device
@@ -101,18 +105,16 @@ class DQN(ReplayLearner):
 
     def _step(self, network: QFunction, batch: Transitions) -> TDStep[Any]:
         following = network.target_q_values(batch.next_observations)
-        if batch.discounts is not None:
-            following = following * batch.discounts[:, None]
         options = {}
         if self.config.double_dqn:
             options["selector_q_values"] = network.q_values(batch.next_observations)
-        targets = self._target(
-            batch.rewards,
-            following,
-            terminated=batch.terminated,
-            gamma=self.config.gamma,
-            **options,
+        backup = partial(
+            self._target, terminated=batch.terminated, gamma=self.config.gamma, **options
         )
+        if batch.discounts is None:
+            targets = backup(batch.rewards, following)
+        else:  # The target must see the true Q-values, as it need not be linear in them.
+            targets = batch.rewards + batch.discounts * backup(batch.rewards * 0, following)
         return network.td_step(batch.observations, batch.actions, targets, batch.weights)
 
     def _parts(self) -> dict[str, Stateful]:

@@ -81,6 +81,10 @@ class EnvLearner(Learner):
         about = cls._opened(path).about
         if env is None and about.get("env") is None:
             raise ArgumentValueError(f"{path} does not name its environment; pass env=")
+        if missing := [name for name in about.get("own", ()) if name not in options]:
+            raise ArgumentValueError(
+                f"{path} was made with your own {missing[0]}; pass {missing[0]}="
+            )
         options.setdefault("config", merge(cls._config_type(), about.get("config", {}), nulls=True))
         options.setdefault("seed", about.get("seed", 0))
         learner = cls(about["env"] if env is None else env, **options)
@@ -254,7 +258,11 @@ class EnvLearner(Learner):
 
     def _about(self) -> dict[str, Any]:
         env = self._env if isinstance(self._env, str) else None
-        return {**super()._about(), "env": env, "seed": self._seed}
+        return {**super()._about(), "env": env, "seed": self._seed, "own": self._own}
+
+    def _note_own(self, **parts: object) -> None:
+        """What the user replaced, which a checkpoint cannot hold and so must ask for again."""
+        self._own = [name for name, part in parts.items() if part is not None]
 
     def _draw_from(self, source: object, *, afresh: bool = False) -> None:
         if afresh or source != self._source:
@@ -269,6 +277,8 @@ class EnvLearner(Learner):
         return chosen
 
     def _encoded(self, name: str, observations: Any) -> tuple[HostArray, bool]:
+        if isinstance(observations, tuple) and any(isinstance(x, dict) for x in observations):
+            raise ArgumentTypeError(f"{name} holds the info dict too; pass the observation alone")
         encode, given = self._collector.encode, np.asarray(observations)
         single = given.shape == encode.shape
         if not single and given.shape[1:] != encode.shape:

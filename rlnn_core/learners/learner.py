@@ -63,7 +63,7 @@ class Learner(Bound, ABC):
         }
         for name in self._structural:
             theirs = checkpoint.about.get("config", {}).get(name)
-            ours = json.loads(json.dumps(getattr(self.config, name)))
+            ours = json.loads(json.dumps(asdict(self.config)[name]))
             if theirs != ours and (replay or name not in _OF_REPLAY):
                 raise CheckpointError(f"{path} was made with {name}={theirs!r}, and not {ours!r}")
         stored = checkpoint.state() if replay else checkpoint.state(without=_REPLAY)

@@ -27,7 +27,7 @@ from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
 from rlnn_core.records import Trajectory
 from rlnn_core.runtime import Adam, Module
-from rlnn_core.storage.state import Stateful
+from rlnn_core.storage.state import Stateful, nested
 from rlnn_core.trees import map_leaves
 
 if TYPE_CHECKING:
@@ -70,6 +70,13 @@ class PPO(EnvLearner):
         value_loss: ValueLoss | None = None,
     ) -> None:
         super().__init__(env, config, seed, device)
+        self._note_own(
+            actor=actor,
+            critic=critic,
+            estimator=estimator,
+            policy_loss=policy_loss,
+            value_loss=value_loss,
+        )
         config, decode = self.config, self._collector.decode
         if policy_loss is not None and config.clip_schedule != "constant":
             raise ArgumentValueError("clip_schedule cannot reach your own policy_loss; drop one")
@@ -138,7 +145,10 @@ class PPO(EnvLearner):
         self.updates += 1
         metrics = mean_metrics([self._floats(step) for step in history])
         self._require_finite({name: metrics[name] for name in ("loss", "grad_norm")})
-        self._require_finite(self.weights())
+        trained = {
+            k: self.runtime.weights(getattr(self, k), trained=True) for k in ("actor", "critic")
+        }
+        self._require_finite(nested(trained))
         return {**metrics, "learning_rate": rate, "optimizer_steps": len(history)}
 
     def _scheduled(self, progress: float) -> dict[str, Array]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class ReplayLearner(EnvLearner):
     _structural: ClassVar[tuple[str, ...]] = (*EnvLearner._structural, "buffer_size")
     _discrete = False
     config: ReplayConfig
+    policy: Any
 
     def __init__(
         self, env: AnyEnv, config: ReplayConfig | None, seed: int, device: str | None
@@ -56,7 +57,7 @@ class ReplayLearner(EnvLearner):
 
     def remember(self, rollout: Rollout) -> None:
         """Add a rollout to the replay buffer, as following on from the last one."""
-        self._remember(checked_rollout(rollout, self._collector))
+        self._remember(checked_rollout(rollout, self._collector, bounded=True))
 
     def sample(self) -> Transitions:
         """A uniform batch from the replay buffer."""
@@ -129,6 +130,7 @@ class ReplayLearner(EnvLearner):
         critics = bind(ContinuousQFunction, self.engine)(
             *twins, adam=self._adam, value_loss=value_loss, device=device
         )
+        self.policy._require_apart(critics)
         if given is not None:
             self._modules.probe("critics", lambda *x: critics.twin_q_values(*x)[1], actions=size)
         return critics

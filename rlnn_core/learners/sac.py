@@ -54,6 +54,14 @@ class SAC(ReplayLearner):
         tuner: EntropyTuner | None = None,
     ) -> None:
         super().__init__(env, config, seed, device)
+        self._note_own(
+            actor=actor,
+            critics=critics,
+            value_loss=value_loss,
+            tuner=tuner,
+            target=None if target is twin_q_target else target,
+            actor_loss=None if actor_loss is sac_actor_loss else actor_loss,
+        )
         config, size = self.config, self._collector.decode.size
         self.policy = policy = bind(StochasticPolicy, self.engine)(
             self._modules.make(actor, 2 * size, gain=0.01),
@@ -97,6 +105,8 @@ class SAC(ReplayLearner):
         noise: Array,
     ) -> tuple[EntropyTunerState[Any], dict[str, Any]]:
         config, alpha = self.config, self.engine.xp.exp(tuned.log_alpha)
+        if not config.auto_entropy:
+            alpha = self.engine.zero(alpha) + config.alpha
         following = policy.sample_actions(batch.next_observations, noise=next_noise)
         targets = self._target(
             batch.rewards,

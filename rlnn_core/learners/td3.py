@@ -50,6 +50,13 @@ class TD3(ReplayLearner):
         actor_loss: Callable[..., Array] = td3_actor_loss,
     ) -> None:
         super().__init__(env, config, seed, device)
+        self._note_own(
+            actor=actor,
+            critics=critics,
+            value_loss=value_loss,
+            target=None if target is twin_q_target else target,
+            actor_loss=None if actor_loss is td3_actor_loss else actor_loss,
+        )
         size = self._collector.decode.size
         self.policy = policy = bind(DeterministicPolicy, self.engine)(
             self._modules.make(actor, size, gain=0.01),

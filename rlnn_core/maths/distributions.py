@@ -12,6 +12,7 @@ from rlnn_core import checks
 from rlnn_core.arrays import A, Array
 from rlnn_core.call import Call
 from rlnn_core.maths.reductions import widen, zero_masked
+from rlnn_core.maths.support import Support
 from rlnn_core.value_checks import refuse
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -46,16 +47,7 @@ class Categorical(NamedTuple, Generic[A]):
     def sample(self, uniform: A) -> A:
         """The first choice whose cumulative probability exceeds `uniform`, [...], from [0, 1)."""
         call = Call(logits=self.logits, uniform=uniform)
-        xp = call.xp
-        probs = xp.exp(call.engine.stop_gradient(_normalized(call)))
-        call.has_shape("uniform", call.shape[:-1])
-        cumulative = xp.cumulative_sum(probs, axis=-1)
-        # The total may round below the draw, which must then take the last possible choice.
-        passed = xp.logical_and(
-            cumulative <= call.constant("uniform")[..., None], cumulative < cumulative[..., -1:]
-        )
-        choices = call.engine.as_index(xp.count_nonzero(passed, axis=-1))
-        return call.result(xp.where(xp.isnan(cumulative[..., -1]), -1, choices))
+        return call.result(inverse_cdf(call, call.engine.stop_gradient(normalized(call))))
 
     def mode(self) -> A:
         """The likeliest choice, the first among equals, [...]."""
@@ -112,17 +104,42 @@ def read_logits(call: Call[Any], temperature: Any = 1.0) -> tuple[Array, Array]:
     """The log-softmax of the call's `logits`, and its `mask`, which lacks their last axis."""
     call.has_shape("mask", call.without_last_axis("the choices"))
     counted = call.mask()
-    return _normalized(call, widen(counted), temperature), counted
+    return normalized(call, widen(counted), temperature), counted
 
 
-def chosen_log_probs(call: Call[Any], name: str, temperature: Any = 1.0) -> Array:
+def chosen_log_probs(
+    call: Call[Any], name: str, temperature: Any = 1.0, support: Support | None = None
+) -> Array:
     log_probs, counted = read_logits(call, temperature)
     call.has_shape(name, call.shape[:-1])
     ids = call.integers(name, counted, below=call.shape[-1])
+    if support is not None:
+        log_probs = within_support(call, log_probs, support, ids)
     return zero_masked(call.xp, pick(call, log_probs, ids), counted)
 
 
-def _normalized(call: Call[Any], counted: Array = None, temperature: Any = 1.0) -> Array:
+def within_support(call: Call[Any], log_probs: Array, support: Support, ids: Array = None) -> Array:
+    """`log_probs`, normalised again over the tokens that `support` keeps."""
+    xp, fixed = call.xp, call.engine.stop_gradient(log_probs)
+    floor = support.floor(xp, fixed, None if ids is None else pick(call, fixed, ids))
+    return call.engine.log_softmax(xp.where(fixed < floor[..., None], -math.inf, log_probs))
+
+
+def inverse_cdf(call: Call[Any], log_probs: Array) -> Array:
+    """The first choice whose cumulative probability exceeds the call's `uniform`."""
+    xp = call.xp
+    call.has_shape("uniform", call.shape[:-1])
+    cumulative = xp.cumulative_sum(xp.exp(log_probs), axis=-1)
+    # Over a vocabulary the total rounds well away from 1, and the last token must not gain by it.
+    total = cumulative[..., -1:]
+    passed = xp.logical_and(
+        cumulative <= call.constant("uniform")[..., None] * total, cumulative < total
+    )
+    choices = call.engine.as_index(xp.count_nonzero(passed, axis=-1))
+    return xp.where(xp.isnan(total[..., 0]), -1, choices)
+
+
+def normalized(call: Call[Any], counted: Array = None, temperature: Any = 1.0) -> Array:
     call.without_last_axis("the choices")
     logits = call.variable("logits", counted, allow="finite or -inf")
     if call.checking:

@@ -6,24 +6,61 @@ from rlnn_core import checks
 from rlnn_core.arrays import A
 from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
-from rlnn_core.maths.distributions import chosen_log_probs, expectation, read_logits
+from rlnn_core.maths.distributions import (
+    chosen_log_probs,
+    expectation,
+    inverse_cdf,
+    normalized,
+    pick,
+    read_logits,
+    within_support,
+)
 from rlnn_core.maths.reductions import zero_masked
+from rlnn_core.maths.support import Support
 
 
 def token_log_probs(
-    logits: A, token_ids: A, mask: A | None = None, *, temperature: float = 1.0
+    logits: A,
+    token_ids: A,
+    mask: A | None = None,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
 ) -> A:
     """log softmax(logits / temperature) at each token id, and 0 where masked.
 
-    Use the temperature that the tokens were sampled at. A masked id may be anything, such as −100;
-    a counted one that is out of range gives NaN. The gradient flows to `logits`.
+    Use the settings that the tokens were sampled at: `top_k` and `top_p` are `sample_tokens`'s,
+    except that a token outside them widens the support down to itself. A masked id may be anything,
+    such as −100; a counted one that is out of range gives NaN. The gradient flows to `logits`.
 
     >>> import numpy as np
     >>> np.exp(token_log_probs(np.log([[1.0, 3.0]]), np.array([1])))
     array([0.75])
     """
     call = Call(logits=logits, token_ids=token_ids, mask=mask)
-    return call.result(chosen_log_probs(call, "token_ids", temperature))
+    support = Support.read(top_k, top_p)
+    return call.result(chosen_log_probs(call, "token_ids", temperature, support))
+
+
+def sample_tokens(
+    logits: A, uniform: A, *, temperature: float = 1.0, top_k: int | None = None, top_p: float = 1.0
+) -> tuple[A, A]:
+    """A token for each row of `logits`, and its log-probability under the same settings.
+
+    `top_k` keeps the likeliest tokens, and `top_p` then the fewest of those whose share reaches it.
+    Ties are all kept. `uniform` is [...], from [0, 1). Nothing receives a gradient.
+
+    >>> import numpy as np
+    >>> sample_tokens(np.log([[0.1, 0.2, 0.7]]), np.array([0.0]), top_k=1)
+    (array([2]), array([0.]))
+    """
+    call = Call(logits=logits, uniform=uniform)
+    log_probs = call.engine.stop_gradient(normalized(call, None, temperature))
+    if (support := Support.read(top_k, top_p)) is not None:
+        log_probs = within_support(call, log_probs, support)
+    token_ids = inverse_cdf(call, log_probs)
+    return call.result(token_ids), call.result(pick(call, log_probs, token_ids))
 
 
 def token_entropy(logits: A, mask: A | None = None, *, temperature: float = 1.0) -> A:

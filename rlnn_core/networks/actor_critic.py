@@ -10,7 +10,7 @@ from rlnn_core.arrays import A, Array
 from rlnn_core.blocks.bound import bind
 from rlnn_core.blocks.policy_losses import ClippedPolicyLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss
-from rlnn_core.errors import ArgumentTypeError
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.maths.distributions import Categorical, Gaussian
 from rlnn_core.maths.reductions import aggregate
 from rlnn_core.networks import outputs
@@ -62,6 +62,8 @@ class ActorCritic(Network):
             seed=seed,
             device=device,
         )
+        if adam is not None and adam.max_grad_norm < math.inf:
+            raise ArgumentValueError("set max_grad_norm in each step's PPOStepConfig, not in adam")
         self._discrete = checks.switch("discrete", discrete)
         self._policy_loss, self._value_loss = policy_loss, value_loss
 

@@ -24,7 +24,18 @@ from rlnn_core.runtime import Adam, Module
 LOG_STD_BOUNDS = (-20.0, 2.0)
 
 
-class StochasticPolicy(Network):
+class _Actor(Network):
+    def _a_critic(self, critic: ContinuousQFunction) -> ContinuousQFunction:
+        if not hasattr(critic, "twin_q_values"):
+            raise ArgumentTypeError(
+                f"critic must be a ContinuousQFunction, got {type(critic).__name__}; "
+                "its outputs alone would carry no gradient to the actor"
+            )
+        self._require_apart(critic)
+        return critic
+
+
+class StochasticPolicy(_Actor):
     """tanh of the Gaussian that `actor` returns: (mean, log_std), or the two side by side.
 
     log_std is held within [−20, 2]. `actor_loss` is called as `sac_actor_loss` is.
@@ -72,7 +83,7 @@ class StochasticPolicy(Network):
             noise = self._run(lambda **x: self._noise(self._mode(**x)), observations=observations)
         return self._train(
             StochasticPolicy._actor_step,
-            _a_critic(critic),
+            self._a_critic(critic),
             observations=observations,
             alpha=float(alpha) if checks.is_number(alpha) else alpha,
             noise=noise,
@@ -103,7 +114,7 @@ class StochasticPolicy(Network):
         return {"actor_loss": loss.value, **loss.metrics, "actor_grad_norm": grad_norm}
 
 
-class DeterministicPolicy(Network):
+class DeterministicPolicy(_Actor):
     """max_action · tanh of what `actor` returns, and a target copy of it.
 
     `actor_loss` is called as `td3_actor_loss` is.
@@ -137,7 +148,7 @@ class DeterministicPolicy(Network):
     def actor_step(self, observations: A, critic: ContinuousQFunction) -> dict[str, A]:
         """One step on −mean Q₁, which leaves the critic as it is."""
         rule = DeterministicPolicy._actor_step
-        return self._train(rule, _a_critic(critic), observations=observations)
+        return self._train(rule, self._a_critic(critic), observations=observations)
 
     def soft_update_target(self, tau: float) -> None:
         """target ← τ · online + (1 − τ) · target."""
@@ -155,12 +166,3 @@ class DeterministicPolicy(Network):
 
         loss, grad_norm = self._minimize(loss_fn)
         return {"actor_loss": loss.value, "actor_grad_norm": grad_norm}
-
-
-def _a_critic(critic: ContinuousQFunction) -> ContinuousQFunction:
-    if not hasattr(critic, "twin_q_values"):
-        raise ArgumentTypeError(
-            f"critic must be a ContinuousQFunction, got {type(critic).__name__}; "
-            "its outputs alone would carry no gradient to the actor"
-        )
-    return critic

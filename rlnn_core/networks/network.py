@@ -12,7 +12,7 @@ import numpy as np
 from rlnn_core import checks
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.bound import Bound
-from rlnn_core.errors import ArgumentTypeError, ShapeError, TracingError
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, TracingError
 from rlnn_core.records import Loss
 from rlnn_core.runtime import Adam, Module
 from rlnn_core.storage.files import Location
@@ -42,6 +42,9 @@ class Network(Bound):
             raise ArgumentTypeError(f"adam must be an Adam(...), got {adam!r}")
         self._runtime = runtime = self.engine.runtime(device)
         modules = {name: runtime.adopt(module, name) for name, module in trained.items()}
+        self._identities = set().union(*map(runtime.identities, modules.values()))
+        if not self._identities:
+            raise ArgumentValueError(f"{' and '.join(modules)} has no weight that trains")
         self._optimizer = runtime.optimizer(list(modules.values()), adam or Adam())
         self._trained = tuple(modules)
         if targets:
@@ -128,6 +131,13 @@ class Network(Bound):
             return loss_fn(self._with(**dict(zip(self._trained, modules, strict=True))))
 
         return self._optimizer.minimize(loss, self._rate, max_grad_norm=max_grad_norm)
+
+    def _require_apart(self, critic: object) -> None:
+        if isinstance(critic, Network) and self._identities & critic._identities:
+            raise ArgumentValueError(
+                "the actor shares trained weights with a critic, so its step could raise Q by "
+                "changing the critic; give each its own layers, or freeze the shared ones"
+            )
 
     def _blend_targets(self, tau: Array) -> None:
         for name in self._trained:

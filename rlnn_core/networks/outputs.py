@@ -34,7 +34,9 @@ def categorical(output: Any, observations: Array) -> Categorical[Array]:
 def gaussian(output: Any, observations: Array) -> Gaussian[Array]:
     """From (mean, log_std), a `Gaussian`, or one array with the two side by side."""
     if isinstance(output, (tuple, list)) and len(output) == 2:
-        return Gaussian(rows("actor", output[0], observations), output[1])
+        mean, log_std = rows("actor", output[0], observations), output[1]
+        one_row = _shape("actor", log_std) == (1, mean.shape[1])
+        return Gaussian(mean, log_std[0] if one_row else log_std)
     size, odd = divmod(rows("actor", output, observations).shape[1], 2)
     if odd:
         raise ShapeError(

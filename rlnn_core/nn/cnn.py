@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _FOR_LARGE = (Convolution(16, 8, 4), Convolution(32, 4, 2), Convolution(32, 3, 1
 
 @dataclass(frozen=True)
 class Stem:
-    """Unpadded convolutions, each followed by a ReLU."""
+    """Convolutions, each followed by a ReLU."""
 
     shape: tuple[int, ...]
     channels_first: bool
@@ -51,7 +51,7 @@ class Stem:
         for layer in self.layers:
             if min(sides) < layer.kernel:
                 raise ShapeError(f"images of shape {self.shape} are too small for {self.layers}")
-            sides = tuple((side - layer.kernel) // layer.stride + 1 for side in sides)
+            sides = tuple(math.ceil((side - layer.kernel) / layer.stride) + 1 for side in sides)
         return math.prod(sides) * self.layers[-1].channels
 
 
@@ -90,5 +90,13 @@ class CNN:
         x = xp.permute_dims(x, (0, 2, 3, 1)) if stem.channels_first else x
         for index, layer in enumerate(stem.layers):
             kernel, bias = weights[f"kernel{index}"], weights[f"kernel_bias{index}"]
-            x = engine.relu(engine.conv2d(x, kernel, bias, layer.stride))
+            x = engine.relu(engine.conv2d(_covered(xp, x, layer), kernel, bias, layer.stride))
         return self.head(engine, weights, xp.reshape(x, (*batch, stem.features)), *rest)
+
+
+def _covered(xp: Any, images: Array, layer: Convolution) -> Array:
+    """With zeros below and to the right, where the stride would otherwise miss the last pixels."""
+    for axis, edge in ((1, np.s_[:, :1, ...]), (2, np.s_[:, :, :1, ...])):
+        if short := -(images.shape[axis] - layer.kernel) % layer.stride:
+            images = xp.concat([images, *[xp.zeros_like(images[edge])] * short], axis=axis)
+    return images

@@ -58,8 +58,8 @@ def write_checkpoint(location: Location, about: Mapping[str, Any], state: State)
         folder.mkdir(parents=True, exist_ok=True)
         write_tensors(path, arrays)
         described = {"file": path.name, "bytes": path.stat().st_size, "crc32": _crc32(path)}
-    header = {"format": _FORMAT, "format_version": FORMAT_VERSION, "about": dict(about)}
-    sealed = {"arrays": described, "values": values}
+    header = {"format": _FORMAT, "format_version": FORMAT_VERSION}
+    sealed = {"about": json.loads(json.dumps(about)), "arrays": described, "values": values}
     try:
         replace_json(folder / MANIFEST, {**header, **sealed, "crc32": _seal(sealed)})
     except (OSError, TypeError):
@@ -79,8 +79,8 @@ def open_checkpoint(location: Location) -> Checkpoint:
     document = read_versioned(path, FORMAT_VERSION, CheckpointError)
     if document.get("format") != _FORMAT:
         raise CheckpointError(f"{path} is not an rlnn checkpoint")
-    sealed = {key: document.get(key) for key in ("arrays", "values")}
-    if document.get("crc32") != _seal(sealed) or not isinstance(document.get("about"), dict):
+    sealed = {key: document.get(key) for key in ("about", "arrays", "values")}
+    if document.get("crc32") != _seal(sealed):
         raise CheckpointError(f"{path} is damaged: it is not the file that was saved")
     return Checkpoint(folder, document["about"], document["values"], document["arrays"])
 

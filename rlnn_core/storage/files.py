@@ -15,7 +15,7 @@ Location: TypeAlias = str | PathLike[str]
 
 def replace_file(path: Path, write: Callable[[Path], object]) -> None:
     """Have `write` fill a scratch file, and give it the name `path` once it is on the disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.parent / f".{path.name}.partial"
     with writing(path):
         try:
             write(partial)

@@ -1,6 +1,7 @@
 """Named arrays in one versioned safetensors file."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +11,19 @@ from rlnn_core.errors import CheckpointError, DivergedError, require_extra
 from rlnn_core.storage.files import replace_file, require_version
 
 FORMAT_VERSION = 1
+_DTYPES = {"BOOL": "?"} | {
+    f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
+}
 
 
 def write_tensors(path: Path, arrays: Mapping[str, HostArray]) -> None:
-    """Refuses a non-finite value, so that a diverged model never replaces a good one."""
+    """Refuses NaN and +inf, so that a diverged model never replaces a good one. −inf is a mask."""
     require_extra("train", "safetensors")
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
     for name, array in arrays.items():
-        if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+        if array.size and not array.max() < np.inf:
             raise DivergedError(f"{name} is not finite, so nothing was saved in {path.parent}")
 
     def write(partial: Path) -> None:
@@ -38,6 +42,7 @@ def write_tensors(path: Path, arrays: Mapping[str, HostArray]) -> None:
 def read_tensors(
     path: Path, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, HostArray]:
+    """Views of the file, so that loading a replay buffer takes no second buffer's memory."""
     require_extra("train", "safetensors")
     from safetensors import SafetensorError, safe_open
 
@@ -46,8 +51,18 @@ def read_tensors(
             version = (file.metadata() or {}).get("format_version", "")
             number = int(version) if version.isdecimal() else None
             require_version(path, number, FORMAT_VERSION, CheckpointError)
-            return {name: file.get_tensor(name) for name in filter(wanted, file.keys())}
+        return {name: x for name, x in _mapped(path) if wanted(name)}
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
-    except (SafetensorError, TypeError) as error:
+    except (SafetensorError, KeyError) as error:
         raise CheckpointError(f"{path} is cut short, or is not safetensors: {error}") from error
+
+
+def _mapped(path: Path) -> Iterator[tuple[str, HostArray]]:
+    content = np.asarray(np.memmap(path, np.uint8, "c"))
+    start = 8 + int(content[:8].view("<u8")[0])
+    for name, entry in json.loads(content[8:start].tobytes()).items():
+        if name != "__metadata__":
+            first, last = entry["data_offsets"]
+            stored = content[start + first : start + last].view(_DTYPES[entry["dtype"]])
+            yield name, stored.reshape(entry["shape"])

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from rlnn_core.train import run_config
-from rlnn_core.train.run_config import RunConfig
+from rlnn_core.config.grpo import GRPOConfig
+from rlnn_core.config.run import RunConfig
+from rlnn_core.train import env_config
 
 
 class Algorithm(NamedTuple):
@@ -13,8 +14,9 @@ class Algorithm(NamedTuple):
 
 _ENV_JOB = "rlnn_core.train.env_job:EnvJob"
 ALGORITHMS = {
-    "ppo": Algorithm(run_config.PPORunConfig, _ENV_JOB),
-    "sac": Algorithm(run_config.SACRunConfig, _ENV_JOB),
-    "td3": Algorithm(run_config.TD3RunConfig, _ENV_JOB),
-    "dqn": Algorithm(run_config.DQNRunConfig, _ENV_JOB),
+    "ppo": Algorithm(env_config.PPORunConfig, _ENV_JOB),
+    "sac": Algorithm(env_config.SACRunConfig, _ENV_JOB),
+    "td3": Algorithm(env_config.TD3RunConfig, _ENV_JOB),
+    "dqn": Algorithm(env_config.DQNRunConfig, _ENV_JOB),
+    "grpo": Algorithm(GRPOConfig, "rlnn_core.train.language_job:LanguageJob"),
 }

@@ -17,8 +17,8 @@ from rlnn_core.learners.ppo import PPO
 from rlnn_core.learners.sac import SAC
 from rlnn_core.learners.td3 import TD3
 from rlnn_core.storage.tensors import read_tensors, write_tensors
+from rlnn_core.train.env_config import EnvRunConfig
 from rlnn_core.train.job import Job, crossed
-from rlnn_core.train.run_config import EnvRunConfig
 
 WEIGHTS = "weights.safetensors"
 _LEARNERS = {learner.algorithm: learner for learner in (PPO, SAC, TD3, DQN)}
@@ -27,6 +27,7 @@ _RECENT_EPISODES = 20
 
 class EnvJob(Job):
     unit = "step"
+    identity = ("env", "seed")
 
     def __init__(self, algorithm: str, config: EnvRunConfig) -> None:
         super().__init__(algorithm, config)
@@ -51,14 +52,14 @@ class EnvJob(Job):
 
     def logged(
         self, learner: EnvLearner, record: Record, previous_steps: int
-    ) -> tuple[Record, str]:
+    ) -> tuple[list[Record], str]:
         self._recent.extend(record["episode_returns"])
         recent = fmean(self._recent) if self._recent else None
         line = {name: x for name, x in record.items() if name != "episode_returns"}
         line["recent_return"] = recent
         if crossed(self.config.eval_steps, previous_steps, learner.steps):
             line["score"] = self.score(learner)
-        return line, "" if recent is None else f"return {recent:.1f}"
+        return [line], "" if recent is None else f"return {recent:.1f}"
 
     def checkpoint_due(self, learner: EnvLearner, previous_steps: int) -> bool:
         return crossed(self.config.save_steps, previous_steps, learner.steps)

@@ -1,6 +1,7 @@
 """What a run needs to know about one family of learners."""
 
 from abc import ABC, abstractmethod
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ class Job(ABC):
     """What `steps` counts."""
     task: str
     total: int
+    identity: tuple[str, ...]
+    """The settings that would make it another run, and so may not change on resuming."""
 
     def __init__(self, algorithm: str, config: Any) -> None:
         self.algorithm, self.config = algorithm, config
@@ -30,8 +33,8 @@ class Job(ABC):
     def describe(self, score: float) -> str: ...
 
     @abstractmethod
-    def logged(self, learner: Any, record: Record, previous_steps: int) -> tuple[Record, str]:
-        """The log's line for a learner's record, with any evaluation that is due, and a caption."""
+    def logged(self, learner: Any, record: Record, previous_steps: int) -> tuple[list[Record], str]:
+        """The log's lines for a record, with any evaluation that is due, and a caption."""
 
     @abstractmethod
     def checkpoint_due(self, learner: Any, previous_steps: int) -> bool: ...
@@ -39,6 +42,12 @@ class Job(ABC):
     @abstractmethod
     def export(self, learner: Any, folder: Path) -> None:
         """Write the trained model in the form in which it is used."""
+
+    def resolved(self) -> dict[str, Any]:
+        return {"algorithm": self.algorithm, **asdict(self.config)}
+
+    def begin(self, learner: Any) -> None:  # noqa: B027
+        """Training is about to start, or to go on."""
 
     def load_exported(self, learner: Any, folder: Path) -> bool:
         """Put what `export` wrote back, if it is there and this job can."""

@@ -56,4 +56,6 @@ def read_log(path: Path) -> list[dict[str, Any]]:
 
 
 def _line(record: Mapping[str, Any]) -> str:
-    return json.dumps(record, default=float) + "\n"
+    """A callback may add anything, and JSON has no NaN."""
+    text = json.dumps(record, default=lambda x: x.tolist() if hasattr(x, "tolist") else repr(x))
+    return json.dumps(json.loads(text, parse_constant=lambda _: None)) + "\n"

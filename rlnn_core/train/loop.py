@@ -1,7 +1,6 @@
 """A learner's training with all that surrounds it: progress, log, checkpoints and summary."""
 
 import shlex
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -13,8 +12,9 @@ from rlnn_core.errors import DivergedError
 from rlnn_core.learners.learner import Callback, Record
 from rlnn_core.train.job import Job
 from rlnn_core.train.log import Log
-from rlnn_core.train.run_folder import LOG, SUMMARY, RunFolder
+from rlnn_core.train.run_folder import CONFIG, LOG, SUMMARY, RunFolder
 from rlnn_core.train.signals import stopping_gently
+from rlnn_core.train.terminal import TERMINAL
 
 _KILLED_BY_SIGNAL = 128
 
@@ -41,7 +41,7 @@ class Loop:
         print(
             f"{job.algorithm.upper()} on {job.task} with {engine.name} {engine.version()} on "
             f"{job.config.device}, in {path}{resumed}",
-            flush=True,
+            file=TERMINAL.out,
         )
         if self._initial_score is None:
             self._initial_score = job.score(learner)
@@ -56,7 +56,8 @@ class Loop:
         if signals:
             command = f"rlnn resume {shlex.quote(str(path))}"
             print(
-                f"rlnn: saved at {job.unit} {learner.steps}; go on with {command}", file=sys.stderr
+                f"rlnn: saved at {job.unit} {learner.steps}; go on with {command}",
+                file=TERMINAL.err,
             )
             return _KILLED_BY_SIGNAL + signals[0]
         job.export(learner, path)
@@ -67,9 +68,15 @@ class Loop:
         job, learner, path = self._job, self._learner, self._folder.path
         board = path / "tensorboard" if job.config.tensorboard else None
         log = Log(path / LOG if job.keeps_log() else None, board, learner.steps)
+        job.begin(learner)
         done = min(learner.steps, job.total)
         bar = tqdm(
-            total=job.total, initial=done, unit=job.unit, mininterval=0.5, dynamic_ncols=True
+            total=job.total,
+            initial=done,
+            unit=job.unit,
+            mininterval=0.5,
+            dynamic_ncols=True,
+            file=TERMINAL.err,
         )
 
         def on_record(_: Any, record: Record) -> None:
@@ -77,8 +84,9 @@ class Loop:
             for callback in self._callbacks:
                 callback(learner, record)
             before, self._logged_steps = self._logged_steps, learner.steps
-            line, caption = job.logged(learner, record, before)
-            log.write({**line, "seconds": round(self._seconds, 3)})
+            lines, caption = job.logged(learner, record, before)
+            for line in lines:
+                log.write({**line, "seconds": round(self._seconds, 3)})
             bar.set_postfix_str(caption, refresh=False)
             bar.update(min(learner.steps, job.total) - bar.n)
             if job.checkpoint_due(learner, before):
@@ -90,14 +98,16 @@ class Loop:
             learner.learn(job.total, callbacks=[on_record])
 
     def _save(self) -> None:
-        job, learner = self._job, self._learner
-        if learner.steps == self._saved_steps:
-            return
-        notes = {"train_seconds": self._seconds, "initial_score": self._initial_score}
-        path = self._folder.checkpoint_path(job.checkpoint_number(learner))
-        learner.save(path, notes={**notes, "total": job.total})
-        self._saved_steps = learner.steps
-        self._folder.prune(job.config.keep_checkpoints)
+        """The folder takes on a resume's settings only now that they have trained without fault."""
+        job, learner, folder = self._job, self._learner, self._folder
+        if learner.steps != self._saved_steps:
+            notes = {"train_seconds": self._seconds, "initial_score": self._initial_score}
+            path = folder.checkpoint_path(job.checkpoint_number(learner))
+            learner.save(path, notes={**notes, "total": job.total})
+            self._saved_steps = learner.steps
+            (folder.path / SUMMARY).unlink(missing_ok=True)
+            folder.prune(job.config.keep_checkpoints)
+        folder.save(CONFIG, job.resolved())
 
     def _summarise(self, final_score: float) -> None:
         job, config, steps = self._job, self._job.config, self._learner.steps
@@ -115,5 +125,6 @@ class Loop:
         self._folder.save(SUMMARY, summary)
         print(
             f"{job.describe(final_score)}, from {self._initial_score:.4g}, "
-            f"after {steps} {job.unit}s in {self._seconds:.1f} s"
+            f"after {steps} {job.unit}s in {self._seconds:.1f} s",
+            file=TERMINAL.out,
         )

@@ -12,16 +12,17 @@ from matplotlib.figure import Figure
 
 from rlnn_core import checks
 from rlnn_core.arrays import HostArray
-from rlnn_core.errors import RunFolderError, suggestion
+from rlnn_core.config.run import RunConfig
+from rlnn_core.errors import ArgumentValueError, RunFolderError, suggestion
 from rlnn_core.storage.files import replace_file
 from rlnn_core.train.log import read_log
-from rlnn_core.train.run_config import RunConfig
 from rlnn_core.train.run_folder import LOG, RunFolder
 
 _USUAL_METRICS = ("recent_return", "reward_mean")
-_INCIDENTAL = {"seed", "steps", "run_name", "output_dir", "save_steps", "eval_steps"} | (
+_INCIDENTAL = {"seed", "run_name", "output_dir", "save_steps", "eval_steps"} | (
     {setting.name for setting in fields(RunConfig)} - {"backend"}
 )
+_FORMATS = ("png", "svg", "pdf")
 _COLUMNS = 2
 _LABEL_SETTINGS = 3
 
@@ -34,6 +35,8 @@ class _Curve(NamedTuple):
 
 def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
     """A panel for each algorithm and task. Runs that differ only in seed share one curve."""
+    if (kind := out.suffix[1:].lower()) not in _FORMATS:
+        raise ArgumentValueError(f"--out must be a file that ends in .png, .svg or .pdf, got {out}")
     panels = defaultdict(list)
     for folder in folders:
         algorithm, config = RunFolder(folder).config()
@@ -46,7 +49,7 @@ def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
     for place, ((title, name), curves) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=title, xlabel="steps", ylabel=name)
         _draw(axes, curves)
-    replace_file(out, lambda partial: figure.savefig(partial, format="png", dpi=110))
+    replace_file(out, lambda partial: figure.savefig(partial, format=kind, dpi=110))
 
 
 def _series(log: Path, metric: str | None) -> tuple[str, HostArray, HostArray]:

@@ -1,13 +1,14 @@
 """Starting, resuming and scoring a run."""
 
+import logging
 import pkgutil
-import sys
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlnn_core.config.references import find_function
+from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import CheckpointError, ConfigError, require_extra
 from rlnn_core.learners.learner import Callback
 from rlnn_core.storage.checkpoint import open_checkpoint
@@ -15,8 +16,9 @@ from rlnn_core.train import hardware
 from rlnn_core.train.algorithms import ALGORITHMS
 from rlnn_core.train.job import Job
 from rlnn_core.train.loop import Loop
-from rlnn_core.train.run_config import RunConfig
-from rlnn_core.train.run_folder import CONFIG, SUMMARY, RunFolder, require_unused
+from rlnn_core.train.run_folder import SUMMARY, RunFolder, require_unused
+
+_log = logging.getLogger("rlnn")
 
 
 def train(algorithm: str, config: RunConfig, out: Path | None) -> int:
@@ -27,7 +29,7 @@ def train(algorithm: str, config: RunConfig, out: Path | None) -> int:
     if out is None and (out := job.default_folder()) is not None:
         require_unused(out)
     with closing(_build(job)) as learner:
-        folder = RunFolder.create(out, f"{algorithm}-{job.task}", _resolved(job))
+        folder = RunFolder.create(out, f"{algorithm}-{job.task}", job.resolved())
         with folder.locked():
             return Loop(job, learner, folder, callbacks, {}).run()
 
@@ -39,13 +41,18 @@ def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
         if latest is None and (folder.path / SUMMARY).exists():
             raise CheckpointError(f"{folder.path} holds no checkpoint to resume from")
         job, callbacks = _job(algorithm, config), _callbacks(config)
+        _, stored = folder.config()
+        for name in job.identity:
+            if getattr(job.config, name) != getattr(stored, name):
+                raise ConfigError(f"{name} cannot change in {folder.path}; start a new run")
+        if latest is None:
+            _log.warning("%s has no checkpoint, so it starts again", folder.path)
         with closing(_build(job)) as learner:
             notes = {} if latest is None else _load(learner, folder, replay=True)
             if job.total < learner.steps and job.total != notes.get("total"):
                 raise ConfigError(
                     f"--steps is the new total, and {folder.path} already has {learner.steps}"
                 )
-            folder.save(CONFIG, _resolved(job))
             return Loop(job, learner, folder, callbacks, notes).run()
 
 
@@ -76,12 +83,8 @@ def _build(job: Job, *, training: bool = True) -> Any:
     job.config = replace(job.config, backend=engine.name, device=device)
     learner = job.build(engine, device, training=training)
     if training and (advice := learner.runtime.advice()):
-        print(f"rlnn: {advice}", file=sys.stderr)
+        _log.warning(advice)
     return learner
-
-
-def _resolved(job: Job) -> dict[str, Any]:
-    return {"algorithm": job.algorithm, **asdict(job.config)}
 
 
 def _latest(folder: RunFolder) -> Path | None:

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -68,8 +68,8 @@ class RunFolder:
         """Remove all but the latest checkpoints, and whatever a cut-off save left."""
         kept = self.checkpoints()[-keep:]
         for path in self._checkpoint_folders():
-            if path not in kept:
-                with writing(path):
+            if path not in kept and not path.is_symlink():  # A link is someone's archive.
+                with suppress(OSError):
                     (path / MANIFEST).unlink(missing_ok=True)  # First, so that no half is trusted.
                     shutil.rmtree(path)
 

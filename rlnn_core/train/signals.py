@@ -1,11 +1,13 @@
 """Turning Ctrl-C, or a scheduler's SIGTERM, into a request to stop at the next safe point."""
 
+import os
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
+
+_STDERR = 2
 
 
 @contextmanager
@@ -23,8 +25,8 @@ def stopping_gently(stop: Callable[[], None]) -> Iterator[list[int]]:
         restore()
         stop()
         # Unbuffered, since this may have cut into a print.
-        with open(sys.__stderr__.fileno(), "wb", 0, closefd=False) as terminal:  # type: ignore[union-attr]
-            terminal.write(b"\nrlnn: saving after this step; interrupt again to quit at once\n")
+        with suppress(OSError):
+            os.write(_STDERR, b"\nrlnn: saving after this step; interrupt again to quit at once\n")
 
     if threading.current_thread() is threading.main_thread():
         usual = {n: signal.signal(n, on_signal) for n in (signal.SIGINT, signal.SIGTERM)}

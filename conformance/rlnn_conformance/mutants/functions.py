@@ -286,7 +286,7 @@ MUTANTS = (
     Mutant(
         "the temperature is left out",
         "sampler-mismatch",
-        "distributions:_normalized",
+        "distributions:normalized",
         "logits / temperature",
         "logits",
         "token_log_probs",

@@ -57,7 +57,7 @@ MUTANTS = (
         "a target is the online module itself",
         "in-place",
         "rlnn_mlx.runtime:MlxRuntime.clone",
-        "copy.deepcopy(module)",
+        "cloned(module)",
         "module",
         "QFunction",
         "mlx",

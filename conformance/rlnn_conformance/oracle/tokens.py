@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
+from rlnn_conformance.oracle.distributions import categorical, log_softmax
 from rlnn_conformance.oracle.distributions import entropy as entropy_of
-from rlnn_conformance.oracle.distributions import log_softmax
 from rlnn_conformance.oracle.tables import Index, Table, counted, fill
 
 
@@ -32,12 +33,76 @@ def position_ids(mask: Table) -> Table:
     return fill(mask.shape, mask, lambda at: sum(map(bool, mask[at[:-1]][: at[-1]]))).astype(int)
 
 
-def token_log_probs(
-    logits: Table, token_ids: Table, mask: Table | None = None, temperature: float = 1.0
+def _supported(logits: Table, top_k: int | None, top_p: float, chosen: int | None = None) -> Table:
+    """One row, with −inf for each token that is left out."""
+    best = sorted(logits, reverse=True)[:top_k]
+    if top_p < 1:
+        shares = [math.exp(x) for x in log_softmax(np.array(best))]
+        best = [x for i, x in enumerate(best) if math.fsum(shares[:i]) < top_p]
+    least = min(best[-1], math.inf if chosen is None else logits[chosen])
+    return np.array([x if x >= least else -math.inf for x in logits])
+
+
+def _rows(
+    logits: Table, held: Table, ids: Table, mask: Any, top_k: int | None, top_p: float
 ) -> Table:
-    return fill(
-        token_ids.shape, mask, lambda at: log_softmax(logits[at] / temperature)[token_ids[at]]
-    )
+    """The support is a constant, so it comes from `held`."""
+    kept = logits.copy()
+    if top_k is not None or top_p < 1:
+        for at in counted(ids.shape, mask):
+            kept[at][_supported(held[at], top_k, top_p, ids[at]) == -math.inf] = -math.inf
+    return kept
+
+
+def token_log_probs(
+    logits: Table,
+    token_ids: Table,
+    held: dict[str, Any],
+    mask: Table | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> Table:
+    kept = _rows(logits / temperature, held["logits"] / temperature, token_ids, mask, top_k, top_p)
+    return fill(token_ids.shape, mask, lambda at: log_softmax(kept[at])[token_ids[at]])
+
+
+def linear_log_probs(
+    token_ids: Table,
+    held: dict[str, Any],
+    mask: Table | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    entropy: bool = False,
+    **layer: Table,
+) -> tuple[Table, Table]:
+    def logits(arrays: dict[str, Any]) -> Table:
+        hidden, weight = arrays["hidden"], arrays["weight"]
+        bias = arrays.get("bias", np.zeros(len(weight)))
+        table = np.zeros((*token_ids.shape, len(weight)))
+        for at in counted(token_ids.shape, mask):
+            table[at] = [
+                math.fsum(hidden[at] * row) + b for row, b in zip(weight, bias, strict=True)
+            ]
+        return table / temperature
+
+    kept = _rows(logits(layer), logits(held), token_ids, mask, top_k, top_p)
+    return token_log_probs(kept, token_ids, {"logits": kept}, mask), token_entropy(kept, mask)
+
+
+def sample_tokens(
+    logits: Table,
+    uniform: Table,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+) -> tuple[Table, Table]:
+    kept = np.zeros(logits.shape)
+    for at in np.ndindex(*uniform.shape):
+        kept[at] = _supported(logits[at] / temperature, top_k, top_p)
+    tokens = categorical(kept, np.zeros(uniform.shape, int), uniform)[2]
+    return tokens, categorical(kept, tokens, uniform)[0]
 
 
 def token_entropy(logits: Table, mask: Table | None = None, temperature: float = 1.0) -> Table:

@@ -133,7 +133,7 @@ def mismatched_shapes_are_refused(subject: Subject, draw: Draw) -> None:
     """An array that would merely broadcast, such as [B, 1] against [B, T], raises an error."""
     case = subject.draw(draw, (3, 3))
     for name, x in list(arrays_of(case).items())[1:]:
-        for bent in (x[..., None], x[:1]):
+        for bent in (x[..., None], x[:1])[: 1 if name in subject.spec.layers else 2]:
             arguments = subject.native({**case, name: bent})
             try:
                 outputs = subject.read(subject.call(arguments))

@@ -59,7 +59,7 @@ def masked_values_change_no_gradient(subject: Subject, draw: Draw) -> None:
     for name in subject.variables(case):
         got, clean = subject.gradient(dirty, name, weights), subject.gradient(case, name, weights)
         expect_close(f"the gradient for {name} with rubbish under the mask", dirty, got, clean)
-        if np.any(got[~case["mask"]] != 0):
+        if name in per_token(case) and np.any(got[~case["mask"]] != 0):
             raise Violation(f"a masked position of {name} gets a gradient", dirty, got)
 
 

@@ -1,13 +1,15 @@
 """An engine's own members: conversions, and each kernel against its default."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import rlnn_core
 from rlnn_conformance.check import promise
 from rlnn_conformance.compare import expect_close
-from rlnn_conformance.oracle import advantages, distributions, layers
+from rlnn_conformance.oracle import advantages, distributions, layers, tokens
 from rlnn_conformance.oracle.tables import Index, fill
 from rlnn_conformance.strategies import Case, Draw
 from rlnn_conformance.subject import Subject
@@ -121,3 +123,40 @@ def default_entropy_targets(subject: Subject, draw: Draw) -> None:
     ]
     expected = np.array([-rows * columns, 0.98 * math.log(rows)])
     expect_close("a target", {"shape": (rows, columns)}, np.array(got), expected)
+
+
+@promise(share=0.05, shrinks=False)
+def sliced_scores_equal_full_logits(subject: Subject, draw: Draw) -> None:
+    """Over a vocabulary of several slices, log-probs and entropy match, and their gradients do."""
+    engine, rng = subject.engine, np.random.default_rng(draw.below(256))
+    case = {
+        "hidden": draw.reals((3, 2)),
+        "weight": rng.integers(-128, 128, (9001, 2)) / 64,
+        "bias": rng.integers(-128, 128, 9001) / 64,
+        "token_ids": np.array([0, 5000, 9000]),
+        "mask": np.array([True, bool(draw.below(2)), True]),
+    }
+    arrays = subject.native(case)
+    got = subject.read(list(rlnn_core.linear_log_probs(**arrays, entropy=True)))
+    expected = tokens.linear_log_probs(**case, held=case)  # type: ignore[arg-type]
+    for name, ours, theirs in zip(("a log-prob", "an entropy"), got, expected, strict=True):
+        expect_close(name, case, ours, theirs)
+
+    def sliced(given: Case) -> tuple[Any, Any]:
+        return tuple(rlnn_core.linear_log_probs(**given, entropy=True))
+
+    def full(given: Case) -> tuple[Any, Any]:
+        logits = engine.linear(given["hidden"], given["weight"], given["bias"])
+        log_probs = rlnn_core.token_log_probs(logits, given["token_ids"], given["mask"])
+        return log_probs, rlnn_core.token_entropy(logits, given["mask"])
+
+    def gradient(scores: Callable[[Case], tuple[Any, Any]], name: str) -> Any:
+        def total(x: Any) -> tuple[Any, tuple[()]]:
+            log_probs, entropy = scores({**arrays, name: x})
+            return engine.xp.sum(log_probs - 0.5 * entropy), ()
+
+        return engine.value_and_grad(total, arrays[name])[1]
+
+    for name in ("hidden", "weight", "bias") if engine.overrides("value_and_grad") else ():
+        pair = subject.read([gradient(sliced, name), gradient(full, name)])
+        expect_close(f"the gradient for {name}", case, *pair)

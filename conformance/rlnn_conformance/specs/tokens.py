@@ -31,6 +31,35 @@ def _scores(draw: Draw) -> Case:
     }
 
 
+def _support(draw: Draw) -> Case:
+    """Shares that no sum of equal probabilities meets, since rounding would decide there."""
+    return draw.options(top_k=(2, 1, 99), top_p=(0.5625 + 2**-9, 0.875 + 2**-9))
+
+
+def _from_hidden(draw: Draw) -> Case:
+    shape, features = draw.shape(), 2
+    return {
+        "hidden": draw.reals((*shape, features)),
+        "weight": draw.reals((CHOICES, features)),
+        "token_ids": draw.integers(shape, CHOICES),
+        **draw.maybe(mask=draw.mask(shape)),
+        **draw.options(bias=(draw.reals((CHOICES,)),), temperature=(0.5, 2.0)),
+        **_support(draw),
+    }
+
+
+def _to_sample(draw: Draw) -> Case:
+    shape = draw.shape()
+    logits, _ = logits_and_choices(draw, (*shape, CHOICES))
+    uniform = (draw.integers(shape, 64) + 0.5) / 64
+    return {
+        "logits": logits,
+        "uniform": uniform,
+        **draw.options(temperature=(0.5,)),
+        **_support(draw),
+    }
+
+
 def _entropies(draw: Draw) -> Case:
     shape = draw.shape()
     return {
@@ -59,11 +88,30 @@ SPECS = (
     Spec(
         "token_log_probs",
         FAMILY,
-        _scores,
+        lambda draw: _scores(draw) | _support(draw),
         oracle.token_log_probs,
         ("log_probs",),
         ("logits",),
         _MASKED,
+    ),
+    Spec(
+        "linear_log_probs",
+        FAMILY,
+        _from_hidden,
+        oracle.linear_log_probs,
+        ("log_probs",),
+        ("hidden", "weight", "bias"),
+        _MASKED,
+        layers=("weight",),
+    ),
+    Spec(
+        "sample_tokens",
+        FAMILY,
+        _to_sample,
+        oracle.sample_tokens,
+        ("token_ids", "log_probs"),
+        traits=traits("empty"),
+        shows_nan=("logits",),
     ),
     Spec(
         "token_entropy",

@@ -1,19 +1,10 @@
-"""The settings of a whole run, on top of its learner's."""
+"""The settings of a run in an environment, on top of its learner's."""
 
 from dataclasses import dataclass
 
-from rlnn_core.config.settings import COUNT, NATURAL, Settings, within
+from rlnn_core.config.run import RunConfig
+from rlnn_core.config.settings import COUNT, NATURAL, within
 from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
-
-
-@dataclass(frozen=True, kw_only=True)
-class RunConfig(Settings):
-    backend: str | None = None
-    device: str | None = None
-    keep_checkpoints: int = within(2, COUNT)
-    tensorboard: bool = False
-    callbacks: tuple[str, ...] = ()
-    """Functions of the learner and its latest record, each as `module:function`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,1 @@
+"""Sampling from, scoring with and training a language model, on any backend."""

@@ -1,0 +1,69 @@
+"""A Hugging Face model's files: finding them, and reading what all backends need of them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.errors import ModelError, require_extra
+
+_NEEDED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_LIMITS = ("max_position_embeddings", "n_positions")
+
+
+def find_model(name: str) -> Path:
+    """A local folder, or else the hub's model of that name, which is downloaded once."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        require_extra("llm", "huggingface_hub")
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise ModelError(
+                f"model_name {name!r} is neither a folder (there is no {folder.absolute()}) nor a "
+                f"model that the hub gave: {cause}"
+            ) from error
+    read_config(folder)
+    if not any(folder.glob("model*.safetensors")):
+        raise ModelError(f"model_name {name!r} has no model*.safetensors; convert its weights")
+    return folder.absolute()
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read the model's {path}: {error}") from error
+    if not isinstance(document, dict):
+        raise ModelError(f"the model's {path} is not a JSON object")
+    return document
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """With rotary settings also under their older keys, or mlx-lm would quietly take a default."""
+    config = read_json(folder / "config.json")
+    rope = dict(config.get("rope_parameters") or {})
+    if "rope_theta" in rope:
+        config.setdefault("rope_theta", rope.pop("rope_theta"))
+        if rope.get("rope_type", "default") != "default":
+            config.setdefault("rope_scaling", rope)
+    return config
+
+
+def write_config(config: dict[str, Any], folder: Path) -> None:
+    """For weights that are saved whole, in float32."""
+    dropped = ("quantization", "quantization_config", "torch_dtype")
+    plain = {key: value for key, value in config.items() if key not in dropped}
+    (folder / "config.json").write_text(json.dumps({**plain, "dtype": "float32"}, indent=2))
+
+
+def is_quantized(config: dict[str, Any]) -> bool:
+    return bool(config.get("quantization") or config.get("quantization_config"))
+
+
+def longest_sequence(config: dict[str, Any]) -> int | None:
+    """A sliding window counts as a limit, since a shared prompt's padding would move it."""
+    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    return min(filter(None, [window, *(config.get(key) for key in _LIMITS)]), default=None)

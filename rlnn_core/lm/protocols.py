@@ -1,0 +1,95 @@
+"""What a language model, a sampler and a tokenizer must do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.language import LoRAConfig
+
+
+@runtime_checkable
+class LanguageModel(Protocol):
+    """A native module, whose logits are a linear layer on its hidden states.
+
+    The cache is the model's own: a tree of arrays, which gradients flow through.
+    """
+
+    def prefill(self, token_ids: Array, lengths: Array, room: int, /) -> tuple[Array, Any]:
+        """Hidden states [rows, width, features] of right-padded prompts, and their cache.
+
+        At most `room` tokens will follow.
+        """
+
+    def extend(self, token_ids: Array, cache: Any, /) -> tuple[Array, Any]:
+        """The same for the tokens that follow each row's own last one."""
+
+    def select(self, cache: Any, rows: Array, /) -> Any:
+        """The cache of those rows, which may repeat."""
+
+    def head(self) -> tuple[Array, Array | None]:
+        """The last layer's weight, [vocabulary, features], and its bias."""
+
+
+class LoadOptions(NamedTuple):
+    lora: LoRAConfig
+    bfloat16: bool
+
+
+@runtime_checkable
+class PretrainedModel(LanguageModel, Protocol):
+    """What each backend's loader gives."""
+
+    def to_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
+        """Arrays for trained weights, under Hugging Face's names, with `lora_A` and `lora_B`."""
+
+    def from_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]: ...
+
+    def export(self, folder: Path) -> None:
+        """Write float32 weights, with any adapters merged in, and their `config.json`."""
+
+
+class Sampling(NamedTuple):
+    max_new_tokens: int
+    stop_ids: tuple[int, ...]
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    top_p: float = 1.0
+
+
+class Completions(NamedTuple):
+    token_ids: list[list[int]]
+    """Each ends with its stop token, unless it reached the limit."""
+    log_probs: list[list[float]] | None = None
+    """Of those tokens under the sampler. If given, its mismatch with the model is corrected."""
+
+
+@runtime_checkable
+class Sampler(Protocol):
+    def __call__(
+        self,
+        model: Any,
+        prompts: Sequence[Sequence[int]],
+        sampling: Sampling,
+        uniform: HostArray,
+        /,
+    ) -> Completions:
+        """One completion of each prompt. The prompts of a group are neighbours.
+
+        `model` is the module being trained. `uniform` is [prompts, max_new_tokens] from [0, 1).
+        """
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    @property
+    def stop_ids(self) -> tuple[int, ...]: ...
+
+    def encode(self, prompt: str | list[dict[str, str]], /) -> list[int]:
+        """Plain text or chat messages, up to where the reply begins."""
+
+    def decode(self, token_ids: Sequence[int], /) -> str:
+        """Without special tokens."""

@@ -1,0 +1,132 @@
+"""Log-probabilities and entropies of tokens, straight from hidden states."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Generic, Literal, NamedTuple, overload
+
+from rlnn_core import checks, tiles
+from rlnn_core.arrays import A, Array
+from rlnn_core.call import Call
+from rlnn_core.errors import ShapeError
+from rlnn_core.maths.distributions import pick
+from rlnn_core.maths.reductions import widen, zero_masked
+from rlnn_core.maths.support import Support
+
+_ROWS_SORTED_AT_ONCE = 64
+
+
+class TokenScores(NamedTuple, Generic[A]):
+    log_probs: A
+    entropy: A
+
+
+@overload
+def linear_log_probs(
+    hidden: A,
+    weight: A,
+    token_ids: A,
+    mask: A | None = None,
+    *,
+    bias: A | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    frozen_head: bool = False,
+    entropy: Literal[False] = False,
+) -> A: ...
+@overload
+def linear_log_probs(
+    hidden: A,
+    weight: A,
+    token_ids: A,
+    mask: A | None = None,
+    *,
+    bias: A | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    frozen_head: bool = False,
+    entropy: Literal[True],
+) -> TokenScores[A]: ...
+def linear_log_probs(
+    hidden: A,
+    weight: A,
+    token_ids: A,
+    mask: A | None = None,
+    *,
+    bias: A | None = None,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    frozen_head: bool = False,
+    entropy: bool = False,
+) -> A | TokenScores[A]:
+    """`token_log_probs` of hidden · weightᵀ + bias, without ever holding all those logits.
+
+    `hidden` is [..., features], `weight` is [vocabulary, features] and `bias` is [vocabulary]. The
+    gradient flows to all three. With `entropy`, it returns that too, which also has a gradient.
+    `frozen_head` gives the weight and bias none. Set it in MLX, which cannot tell by itself.
+
+    >>> import numpy as np
+    >>> np.exp(linear_log_probs(np.ones((1, 1)), np.log([[1.0], [3.0]]), np.array([1])))
+    array([0.75])
+    """
+    call = Call(hidden=hidden, weight=weight, token_ids=token_ids, mask=mask, bias=bias)
+    xp, shape, vocabulary = call.xp, *_check_shapes(call)
+    checks.switch("entropy", entropy)
+    support, counted = Support.read(top_k, top_p), call.mask()
+    ids = call.integers("token_ids", counted, below=vocabulary)
+    inside = xp.logical_and(ids >= 0, ids < vocabulary)
+    head = _head(call, xp.where(inside, ids, 0), counted, temperature)
+    if checks.switch("frozen_head", frozen_head):
+        hold = call.engine.stop_gradient
+        head = head._replace(
+            weight=hold(head.weight), bias=None if bias is None else hold(head.bias)
+        )
+    if support is not None and math.prod(shape) > 0:
+        head = head._replace(floor=_floor(call, head, support))
+    flat = None if counted is None else xp.reshape(counted, (math.prod(shape),))
+    kernel = call.engine.linear_scores if math.prod(shape) else _of_nothing
+    log_probs, spread = (xp.reshape(x, shape) for x in kernel(head, flat, entropy, frozen_head))
+    result = call.result(zero_masked(xp, xp.where(inside, log_probs, math.nan), counted))
+    return TokenScores(result, call.result(zero_masked(xp, spread, counted))) if entropy else result
+
+
+def _check_shapes(call: Call[Any]) -> tuple[tuple[int, ...], int]:
+    shape, layer = call.without_last_axis("the features"), call.shape_of("weight")
+    if len(layer) != 2 or layer[1] != call.shape[-1] or layer[0] == 0:
+        raise ShapeError(
+            f"weight has shape {layer}, but hidden of shape {tuple(call.shape)} needs "
+            f"(vocabulary, {call.shape[-1]}); transpose a kernel that is stored inputs first"
+        )
+    call.has_shape("token_ids", shape)
+    call.has_shape("mask", shape)
+    call.has_shape("bias", layer[:1])
+    return shape, layer[0]
+
+
+def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> tiles.Head:
+    xp, tokens = call.xp, math.prod(call.shape[:-1])
+    temperature = call.setting("temperature", temperature, checks.POSITIVE)
+    hidden, weight = call.variable("hidden", widen(counted)), call.unwidened("weight")
+    bias = call.variable("bias") / temperature if call.given("bias") else None
+    dtype = xp.result_type(hidden.dtype, *(x.dtype for x in (weight, bias) if x is not None))
+    hidden = xp.astype(xp.reshape(hidden, (tokens, call.shape[-1])), dtype, copy=False)
+    bias = None if bias is None else xp.astype(bias, dtype, copy=False)
+    ids = call.engine.stop_gradient(xp.reshape(ids, (tokens,)))
+    return tiles.Head(hidden / temperature, weight, bias, ids, None)
+
+
+def _floor(call: Call[Any], head: tiles.Head, support: Support) -> Array:
+    fixed = tiles.Head(*(None if x is None else call.engine.stop_gradient(x) for x in head))
+
+    def of_block(hidden: Array, ids: Array) -> Array:
+        logits = tiles.tile_logits(call.xp, fixed._replace(hidden=hidden))
+        return support.floor(call.xp, logits, pick(call, logits, ids))
+
+    return call.engine.in_blocks(of_block, (fixed.hidden, fixed.token_ids), _ROWS_SORTED_AT_ONCE)
+
+
+def _of_nothing(head: tiles.Head, *_: Any) -> tuple[Array, Array]:
+    return head.hidden[:, 0], head.hidden[:, 0]

@@ -1,0 +1,1 @@
+"""Prompts, answers and rewards: all of language training that needs no framework."""

@@ -1,0 +1,126 @@
+"""From rows to prompts and answers."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+from rlnn_core.errors import DataError, suggestion
+from rlnn_core.text.tables import Row, named_row, plain_name, read_rows
+
+Prompt: TypeAlias = str | list[dict[str, str]]
+"""Plain text, or chat messages with a `role` and a `content`."""
+
+Source: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
+"""A file, or its rows."""
+
+PROMPT_COLUMNS = (
+    *("prompt", "messages", "question", "problem", "query", "instruction"),
+    *("conversation", "conversations", "input", "text"),
+)
+ANSWER_COLUMNS = (
+    *("answer", "ground_truth", "final_answer", "reward_model", "solution", "target"),
+    *("label", "output", "response", "completion", "reference"),
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+class Example(NamedTuple):
+    prompt: Prompt
+    answer: str | None
+    columns: dict[str, Any]
+    """The whole row, for reward functions."""
+    place: str
+
+    @property
+    def key(self) -> str:
+        """Equal for equal prompts."""
+        return json.dumps(self.prompt, sort_keys=True)
+
+
+def read_examples(
+    source: Source, name: str, prompt_column: str | None, answer_column: str | None
+) -> list[Example]:
+    chosen = [plain_name(column) for column in (prompt_column, answer_column) if column]
+    if isinstance(source, (str, PathLike)):
+        rows = read_rows(Path(source).expanduser(), {*chosen, *PROMPT_COLUMNS, *ANSWER_COLUMNS})
+    else:
+        rows = [named_row(f"{name}, row {number}", row) for number, row in enumerate(source, 1)]
+    if not rows:
+        raise DataError(f"{name} has no rows")
+    prompts = _column(rows, "prompt_column", prompt_column, PROMPT_COLUMNS)
+    answers = _column(rows, "answer_column", answer_column, ANSWER_COLUMNS)
+    if prompts is None:
+        raise DataError(
+            f"{rows[0].place}: no column of prompts among {', '.join(rows[0].fields):.200}; "
+            f"name one {', '.join(PROMPT_COLUMNS[:3])} or set prompt_column"
+        )
+    return [_example(row, prompts, answers) for row in rows]
+
+
+def _column(
+    rows: Sequence[Row], setting: str, chosen: str | None, usual: Sequence[str]
+) -> str | None:
+    present = dict.fromkeys(name for row in rows for name in row.fields)
+    if not chosen:
+        return next((name for name in usual if name in present), None)
+    if (name := plain_name(chosen)) not in present:
+        hint = suggestion(name, present)
+        raise DataError(f"{rows[0].place}: {setting} is {chosen!r}, but no row has it; {hint}")
+    return name
+
+
+def _example(row: Row, prompts: str, answers: str | None) -> Example:
+    prompt, answer = _prompt(row, prompts), row.fields.get(answers or "")
+    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+        *prompt, reply = prompt
+        answer = reply["content"] if answer is None else answer
+        if not prompt:
+            raise DataError(f"{row.place}: {prompts} has only the assistant's message")
+    elif prompts == "instruction" and isinstance(prompt, str) and row.fields.get("input"):
+        prompt = f"{prompt}\n\n{row.fields['input']}"
+    if isinstance(answer, dict):  # As verl's files hold it.
+        answer = answer.get("ground_truth")
+    missing = isinstance(answer, list | None) or (isinstance(answer, float) and math.isnan(answer))
+    text = "" if missing else str(answer).strip()
+    return Example(prompt, text or None, row.fields, row.place)
+
+
+def _prompt(row: Row, column: str) -> Prompt:
+    value = row.fields.get(column)
+    if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
+        with suppress(ValueError):  # A CSV holds a chat as JSON text.
+            value = json.loads(value)
+    if isinstance(value, list) and value:
+        return [_message(row, column, message) for message in value]
+    if not (isinstance(value, str) and value.strip()):
+        raise DataError(
+            f"{row.place}: {column} must be text or a list of messages, got {value!r:.60}"
+        )
+    return _encodable(row, value)
+
+
+def _message(row: Row, column: str, message: Any) -> dict[str, str]:
+    fields = {plain_name(k): x for k, x in message.items()} if isinstance(message, dict) else {}
+    role, content = (
+        fields.get("role", fields.get("from")),
+        fields.get("content", fields.get("value")),
+    )
+    if not (isinstance(role, str) and isinstance(content, str)):
+        raise DataError(
+            f"{row.place}: each message of {column} needs a role and a content, as text; "
+            f"got {message!r:.80}"
+        )
+    role = role.strip().lower()
+    return {"role": _SHAREGPT_ROLES.get(role, role), "content": _encodable(row, content)}
+
+
+def _encodable(row: Row, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise DataError(f"{row.place}: the prompt holds half of a Unicode pair") from None
+    return text

@@ -1,0 +1,118 @@
+"""`linear_scores` as loops that XLA keeps as loops, with its own backward pass.
+
+Counted tokens are sorted to the front, and the loop over blocks of tokens stops after them. So
+masked tokens cost nothing, although every shape is fixed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from rlnn_core import tiles
+from rlnn_core.arrays import Array
+from rlnn_core.tiles import Head, Scores
+
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 512, 4096
+
+
+@partial(jax.jit, static_argnums=2)
+def linear_scores(head: Head, counted: Array, entropy: bool) -> tuple[Array, Array]:
+    tokens = len(head.hidden)
+    counted = jnp.ones(tokens, bool) if counted is None else counted
+    order = jnp.argsort(~counted)
+    # Padding repeats a token, and is never read back.
+    padded = jnp.pad(order, (0, -tokens % _sizes(head)[0]))
+    floor = None if head.floor is None else head.floor[padded]
+    packed = Head(head.hidden[padded], head.weight, head.bias, head.token_ids[padded], floor)
+    log_probs, spread = _scores(entropy, packed, counted.sum())
+    back = jnp.argsort(order)
+    return jnp.where(counted, log_probs[back], 0), jnp.where(counted, spread[back], 0)
+
+
+def _sizes(head: Head) -> tuple[int, int]:
+    """Of a block of tokens, and of a slice of the vocabulary."""
+    on_cpu = jax.default_backend() == "cpu"
+    block = min(len(head.hidden), _CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK)
+    width = tiles.tile_width(block, tiles.CPU_TILE if on_cpu else tiles.ACCELERATOR_TILE)
+    return block, min(width, len(head.weight))
+
+
+def _rows(tree: Any, start: Array, size: int) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), tree)
+
+
+def _put(tree: Any, rows: Any, start: Array) -> Any:
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), tree, rows
+    )
+
+
+def _add(tree: Any, rows: Any, start: Array) -> Any:
+    def add(x: Array, new: Array) -> Array:
+        return _put(x, (_rows(x, start, len(new)) + new).astype(x.dtype), start)
+
+    return jax.tree.map(add, tree, rows)
+
+
+def _over_tiles(head: Head, count: Array, visit: Callable[..., Any], carry: Any) -> Any:
+    """`visit(carry, tile, its logits, its first token, its first column)` for each tile."""
+    (block, width), vocabulary = _sizes(head), len(head.weight)
+
+    def over_blocks(index: Array, carry: Any) -> Any:
+        # The last slice overlaps the one before it, whose columns it must not count again.
+        column = jnp.minimum(index * width, vocabulary - width)
+        repeated = column + jnp.arange(width) < index * width
+        weight, bias = _rows((head.weight, head.bias), column, width)
+
+        def one(number: Array, carry: Any) -> Any:
+            hidden, floor = _rows((head.hidden, head.floor), number * block, block)
+            tile = Head(hidden, weight.astype(hidden.dtype), bias, None, floor)
+            logits = jnp.where(repeated, tiles.EXCLUDED, tiles.tile_logits(jnp, tile))
+            return visit(carry, tile, logits, number * block, column)
+
+        return lax.fori_loop(0, -(-count // block), one, carry)
+
+    return lax.fori_loop(0, -(-vocabulary // width), over_blocks, carry)
+
+
+def _forward(entropy: bool, head: Head, count: Array) -> tuple[tuple[Array, Array], Any]:
+    def visit(totals: Any, tile: Head, logits: Array, token: Array, column: Array) -> Any:
+        so_far = _rows(totals, token, len(logits))
+        return _put(totals, tiles.with_tile(jnp, so_far, logits, entropy), token)
+
+    totals = _over_tiles(head, count, visit, tiles.no_totals(jnp, head))
+    unvisited = totals.mass == 0
+    scores = tiles.finished(jnp, head, totals._replace(mass=totals.mass + unvisited))
+    return (scores.log_probs, scores.entropy), (head, count, scores)
+
+
+def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> tuple[Head, None]:
+    head, count, scores = saved
+    for_log_probs, for_entropy = pulls[0], pulls[1] if entropy else None
+
+    def visit(sums: Any, tile: Head, logits: Array, token: Array, column: Array) -> Any:
+        own = _rows((scores, for_log_probs, for_entropy), token, len(logits))
+        slopes = tiles.softmax_slopes(jnp, logits, *own)
+        for_layer = slopes.T @ tile.hidden, None if head.bias is None else slopes.sum(0)
+        return _add(sums[0], slopes @ tile.weight, token), _add(sums[1], for_layer, column)
+
+    own = (for_log_probs[:, None] * head.hidden).astype(head.weight.dtype)
+    for_weight = jnp.zeros_like(head.weight).at[head.token_ids].add(own)
+    for_bias = None
+    if head.bias is not None:
+        for_bias = jnp.zeros_like(head.bias).at[head.token_ids].add(for_log_probs)
+    start = for_log_probs[:, None] * tiles.chosen_rows(jnp, head), (for_weight, for_bias)
+    for_hidden, (for_weight, for_bias) = _over_tiles(head, count, visit, start)
+    return Head(for_hidden, for_weight, for_bias, None, None), None
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _scores(entropy: bool, head: Head, count: Array) -> tuple[Array, Array]:
+    return _forward(entropy, head, count)[0]
+
+
+_scores.defvjp(_forward, _backward)

@@ -1,0 +1,90 @@
+"""`linear_scores` with its own backward pass.
+
+MLX would make many slices' logits before using any, so each is made to wait for the one before.
+"""
+
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from rlnn_core import tiles
+from rlnn_core.tiles import Head, Scores
+from rlnn_mlx import xp
+
+
+def linear_scores(
+    head: Head, counted: mx.array | None, entropy: bool, budget: int, frozen: bool
+) -> tuple[mx.array, mx.array]:
+    """Masked tokens are skipped if `counted` is given, which it can be only in eager code."""
+    if counted is None:
+        return _with_gradient(head, entropy, budget, frozen)
+    # One token at least, since MLX cannot reduce an empty tile.
+    kept = np.flatnonzero(np.asarray(counted)).tolist() or [0]
+    rows = mx.array(kept)
+    floor = None if head.floor is None else head.floor[rows]
+    packed = Head(head.hidden[rows], head.weight, head.bias, head.token_ids[rows], floor)
+    log_probs, spread = _with_gradient(packed, entropy, budget, frozen)
+    zeros = mx.zeros(counted.shape, log_probs.dtype)
+    return zeros.at[rows].add(log_probs), zeros.at[rows].add(spread)
+
+
+def _with_gradient(
+    head: Head, entropy: bool, budget: int, frozen: bool
+) -> tuple[mx.array, mx.array]:
+    names = [name for name, x in head._asdict().items() if x is not None]
+
+    def rebuilt(arrays: Any) -> Head:
+        return head._replace(**dict(zip(names, arrays, strict=True)))
+
+    def forward(*arrays: mx.array) -> tuple[mx.array, ...]:
+        return tuple(_forward(rebuilt(arrays), entropy, budget))
+
+    def backward(arrays: Any, pulls: Any, outputs: Any) -> tuple[mx.array, ...]:
+        for_entropy = pulls[1] if entropy else None
+        gradients = _backward(
+            rebuilt(arrays), Scores(*outputs), pulls[0], for_entropy, budget, frozen
+        )
+        return tuple(gradients.get(k, mx.zeros_like(x)) for k, x in zip(names, arrays, strict=True))
+
+    scored: Any = mx.custom_function(forward)
+    scored.vjp(backward)
+    log_probs, spread, _ = scored(*(getattr(head, name) for name in names))
+    return log_probs, spread
+
+
+def _after(tile: Head, *earlier: mx.array) -> Head:
+    return tile._replace(hidden=mx.depends(tile.hidden, earlier))
+
+
+def _forward(head: Head, entropy: bool, budget: int) -> Scores:
+    totals = tiles.no_totals(xp, head)
+    for _, tile in tiles.slices(head, budget):
+        totals = tiles.with_tile(xp, totals, tiles.tile_logits(xp, _after(tile, *totals)), entropy)
+    return tiles.finished(xp, head, totals)
+
+
+def _backward(
+    head: Head, scores: Scores, for_log_probs: mx.array, for_entropy: Any, budget: int, frozen: bool
+) -> dict[str, mx.array]:
+    hidden, weight, bias, ids, _ = head
+    for_hidden = for_log_probs[:, None] * tiles.chosen_rows(xp, head)
+    # Joined at the end: writing each into one array would copy that array every time.
+    weight_parts: list[mx.array] = []
+    bias_parts: list[mx.array] = []
+    for _, tile in tiles.slices(head, budget):
+        waiting = _after(tile, for_hidden, *weight_parts[-1:], *bias_parts[-1:])
+        slopes = tiles.softmax_slopes(
+            xp, tiles.tile_logits(xp, waiting), scores, for_log_probs, for_entropy
+        )
+        for_hidden = mx.addmm(for_hidden, slopes, tile.weight.astype(hidden.dtype))
+        if not frozen:
+            weight_parts.append((slopes.T @ hidden).astype(weight.dtype))
+            bias_parts += [] if bias is None else [xp.sum(slopes, axis=0)]
+    gradients = {"hidden": for_hidden}
+    if weight_parts:
+        own = (for_log_probs[:, None] * hidden).astype(weight.dtype)
+        gradients["weight"] = mx.concatenate(weight_parts).at[ids].add(own)
+    if bias_parts:
+        gradients["bias"] = mx.concatenate(bias_parts).at[ids].add(for_log_probs)
+    return gradients

@@ -1,0 +1,65 @@
+"""What the conformance suite's small cases cannot show."""
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rlnn_torch
+
+TOKENS, VOCABULARY = 700, 6000
+RNG = np.random.default_rng(0)
+HIDDEN, WEIGHT = RNG.normal(size=(TOKENS, 4)), RNG.normal(size=(VOCABULARY, 4))
+IDS, MASK = RNG.integers(VOCABULARY, size=TOKENS), RNG.random(TOKENS) < 0.8
+
+
+def test_many_blocks_of_tokens_give_the_gradient_of_full_logits(rl, native, host):
+    def sliced(weight, frozen_head=False):
+        arrays = native(HIDDEN), weight, native(IDS), native(MASK)
+        return rl.linear_log_probs(*arrays, temperature=2.0, frozen_head=frozen_head).sum()
+
+    def full(weight):
+        logits = native(HIDDEN) @ weight.T
+        return rl.token_log_probs(logits, native(IDS), native(MASK), temperature=2.0).sum()
+
+    (ours, our_gradient), (theirs, gradient) = (
+        rl.value_and_grad(f, native(WEIGHT)) for f in (sliced, full)
+    )
+    assert float(ours.value) == pytest.approx(float(theirs.value), rel=1e-5)
+    np.testing.assert_allclose(host(our_gradient), host(gradient), atol=1e-5)
+    assert not host(rl.value_and_grad(sliced, native(WEIGHT), True)[1]).any()
+
+
+def test_torch_holds_one_slice_and_skips_masked_tokens():
+    products, largest = [], [0]
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            largest[0] = max(largest[0], result.numel() if torch.is_tensor(result) else 0)
+            if op is torch.ops.aten.exp.default:
+                products.append(len(result))
+            return result
+
+    hidden, weight = (torch.tensor(x, requires_grad=True) for x in (HIDDEN, WEIGHT))
+    with Watch():
+        scores = rlnn_torch.linear_log_probs(
+            hidden, weight, torch.tensor(IDS), torch.tensor(MASK), entropy=True
+        )
+        sum(scores).sum().backward()
+    assert largest[0] <= 2**20 < TOKENS * VOCABULARY / 4
+    assert set(products) == {MASK.sum()}
+
+
+def test_torch_takes_a_second_derivative():
+    hidden, weight = (torch.tensor(x[:3], requires_grad=True) for x in (HIDDEN, WEIGHT))
+
+    def scores(*layer):
+        return tuple(rlnn_torch.linear_log_probs(*layer, torch.tensor([0, 2, 1]), entropy=True))
+
+    assert torch.autograd.gradgradcheck(scores, (hidden, weight))
+
+
+def test_a_stray_id_shows_as_nan(rl, native, host):
+    got = host(rl.linear_log_probs(native(HIDDEN[:3]), native(WEIGHT[:5]), native([-100, 4, 5])))
+    assert np.isnan(got).tolist() == [True, False, True]
