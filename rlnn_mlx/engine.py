@@ -54,7 +54,12 @@ class MlxEngine(HostKernelEngine):
         def traced(*arrays: mx.array) -> Any:
             """Export traces as mx.compile does, without a C++ build for each fused kernel."""
             with TemporaryDirectory() as folder:
-                mx.export_function(f"{folder}/graph.mlxfn", fn, *arrays)
+                try:
+                    mx.export_function(f"{folder}/graph.mlxfn", fn, *arrays)
+                except ValueError as error:
+                    if "CustomTransforms" not in str(error):
+                        raise
+                    return mx.compile(fn)(*arrays)  # A custom gradient cannot be exported.
                 graph: Any = mx.import_function(f"{folder}/graph.mlxfn")
                 outputs = graph(*arrays)
                 mx.eval(outputs)

@@ -54,7 +54,9 @@ def _with_gradient(
 
 
 def _after(tile: Head, *earlier: mx.array) -> Head:
-    return tile._replace(hidden=mx.depends(tile.hidden, earlier))
+    """Through a condition that always holds, since `mx.depends` fails under vmap."""
+    done = mx.any(mx.stack([mx.array(True), *(x.reshape(-1)[0] == 0 for x in earlier)]))
+    return tile._replace(hidden=mx.where(done, tile.hidden, 0))
 
 
 def _forward(head: Head, entropy: bool, budget: int) -> Scores:
