@@ -204,6 +204,7 @@ def test_an_export_loads_in_transformers_and_in_mlx_lm(rl, tiny, tmp_path, setti
     model, tokenizer = mlx_lm.load(str(tmp_path / "model"))
     logits = model(mx.array([[7, 4, 4, 4, 4]]))[0]
     np.testing.assert_allclose(logits[:, 4] - mx.logsumexp(logits, axis=1), ours[4], atol=1e-4)
+    assert (tmp_path / "model/generation_config.json").exists()
     assert tokenizer.encode("7a") == [TOKENS.index("7"), TOKENS.index("a")]
 
 
@@ -417,3 +418,19 @@ def test_a_samplers_mismatch_is_corrected(tiny):
 def test_what_cannot_work_is_refused(tiny, family, settings, parts, words):
     with pytest.raises(RlnnError, match=words):
         grpo(rlnn_torch, tiny(family), settings, **parts).learn(3)
+
+
+def test_the_filters_entropy_is_over_the_whole_vocabulary(tiny):
+    plain, cut = (
+        grpo(rlnn_torch, tiny(), x)._replica.score(SEQUENCES, entropy=True)
+        for x in ({}, {"top_k": 1})
+    )
+    assert np.array_equal(plain[1], cut[1])
+    assert not np.array_equal(plain[0], cut[0])
+
+
+def test_copies_of_a_long_prompts_cache_count_towards_a_micro_batch():
+    parts = packing.micro_batches(
+        [(1,) * 480] * 256, [[1, 1]] * 256, range(256), 992, packing.EXACT
+    )
+    assert set(map(len, parts)) == {16}

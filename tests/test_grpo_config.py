@@ -68,6 +68,8 @@ def test_the_32_defaults():
         ("temperature=2", 2.0),
         (' run_name = "a=B" ', '"a=B"'),
         ("run_name=", ""),
+        ("data=none", None),
+        ("reward_weights=1,.5", (1.0, 0.5)),
         ("rewards=numeric, My.Module:Fn", ("numeric", "My.Module:Fn")),
     ],
 )

@@ -129,3 +129,15 @@ def test_bad_input_exits_2_and_leaves_nothing(extra, words, capsys):
     assert train(*extra) == 2
     assert words in capsys.readouterr().err
     assert not Path("out").exists()
+
+
+def test_a_reward_that_raises_loses_nothing(capsys, monkeypatch):
+    reward = "def fn(completions, trainer_state):\n    return [len(c) / ({}) for c in completions]"
+    Path("mine.py").write_text(reward.format("trainer_state.global_step - 2"))
+    assert train("rewards=mine.py:fn") == 2
+    assert "reward fn raised ZeroDivisionError" in capsys.readouterr().err
+    assert (RUN / "checkpoint-4").exists()
+    Path("mine.py").write_text(reward.format(1))
+    monkeypatch.chdir("out")
+    assert main(["resume", "first", "batch_size=2"]) == 2, "it would repeat or skip prompts"
+    assert main(["resume", "first"]) == 0

@@ -37,10 +37,13 @@ FILES = {
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
     "columns.json": json.dumps({key: [row[key] for row in RECORDS] for key in RECORDS[0]}),
+    "pandas.json": json.dumps(
+        {key: dict(enumerate(row[key] for row in RECORDS)) for key in RECORDS[0]}
+    ),
     "a.csv": CSV,
     "semicolons.csv": 'Problem; Solution;\n"Say ""2"",\nplease; é";2;\n;;\n3 + 4\u2028?;7;\n',
     "tabs.tsv": '\tprompt\tground truth\n0\t"Say ""2"",\nplease; é"\t2\n1\t3 + 4\u2028?\t7',
-    "titled.csv": "My sums,\n\n" + CSV,
+    "titled.csv": "Question\nMy sums,\n\n" + CSV,
 }
 
 
@@ -60,6 +63,7 @@ def test_chats_in_the_usual_layouts(tmp_path):
     for name, content in {
         "a.parquet": (tmp_path / "verl.parquet").read_bytes(),
         "a.jsonl": json.dumps({"messages": [*chat, {"role": "assistant", "content": "2"}]}),
+        "pandas.csv": f'prompt,answer\n"{chat}",2',
         "b.json": json.dumps([{"conversations": turns}]),
         "a.csv": 'prompt,answer\n"' + json.dumps(chat).replace('"', '""') + '",2',
     }.items():
@@ -80,6 +84,8 @@ def test_columns_can_be_named(tmp_path):
         ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1: the prompt holds half"),
         ("a.json", '[\n{"prompt": "x"},\n{"prompt": " "}]', "line 3: prompt must be text"),
         ("a.json", "[" * 100_000, "line 1: cannot be read"),
+        ("a.csv", "prompt;answer\nx;1,250", "line 2: is 1,250 in thousands"),
+        ("a.csv", "prompt\n\"[{'role': 'user'\"", "line 2: prompt starts as a list"),
         ("a.csv", "q,a\n1,2", "line 2: no column of prompts among q, a"),
         ("a.csv", CSV + "x, y,3\n", "line 5: 3 cells under 2 columns"),
         ("a.csv", CSV + '"open,3\nx,4\n', "line 5: not CSV"),
@@ -132,7 +138,13 @@ def test_the_built_in_task_has_every_sum():
         ("so x = −5", "-5", True),
         ("<answer>18</answer> as 9 * 2", "18.0", True),
         (r"\boxed{\frac{1}{2}} of 8", ".5", True),
-        ("1/0", "0", True),
+        (r"\boxed{70,\!000}", "70000", True),
+        (r"\boxed{x = 2\frac{1}{2}}", "2.5", True),
+        (r"\boxed{18 \text{ cm}^2}", "18", True),
+        (r"\boxed{\frac{-1}{2}}", "-0.5", True),
+        (r"\boxed{3\sqrt{2}}", "2", False),
+        ("#### 18\n\nQuestion 2: Tom has 5", "18", True),
+        ("It is 18.\n#### Conclusion\nDone", "18", True),
         ("about 1e3", "1,000", True),
         ("9" * 5000, "9", False),
         ("no idea", "0", False),

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 from rlnn_core.config.settings import Settings, without_none
 from rlnn_core.errors import ConfigError, require_extra, suggestion
@@ -128,6 +128,8 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
     kind, optional = without_none(annotation)
     if isinstance(kind, type) and issubclass(kind, Settings) and not isinstance(value, kind):
         raise ConfigError(f"{key} is a table; set its keys, such as {key}.{fields(kind)[0].name}")
+    if optional and isinstance(value, str) and value.strip().lower() == "none":
+        return None
     if value is None or type(value) is kind:
         return value
     require_extra("train", "msgspec")
@@ -136,11 +138,9 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
     given = value
     if isinstance(given, str):
         value = given.strip().lower()
-        if optional and value == "none":
-            return None
         if get_origin(kind) is tuple:
             items = (item.strip().strip("'\"") for item in given.strip().strip("[]()").split(","))
-            value = [item for item in items if item]
+            value = [item if str in get_args(kind) else _as_number(item) for item in items if item]
         elif kind is bool:
             value = _WORDS.get(value, value)
         elif kind in (int, float):

@@ -30,8 +30,6 @@ class Recipe(NamedTuple):
     reduce: Any
     kl: dict[str, Any]
     """Options of `reference_kl_penalty`."""
-    correction: dict[str, Any]
-    """Options of `sampler_weights`."""
     skips_idle_rows: bool
     """Whether a row with no advantage is known to have no gradient."""
 
@@ -72,8 +70,7 @@ def recipe(
         and type(policy_loss).__call__ is SurrogateLoss.__call__
     )
     reduce = getattr(policy_loss, "reduce", "token_mean")
-    correction = dict(preset.get("sampler_weights", {}))
-    return Recipe(estimator, policy_loss, reduce, kl, correction, known and config.kl_coeff == 0)
+    return Recipe(estimator, policy_loss, reduce, kl, known and config.kl_coeff == 0)
 
 
 def _surrogate(config: GRPOConfig, preset: Any) -> Surrogate:
@@ -85,8 +82,8 @@ def _surrogate(config: GRPOConfig, preset: Any) -> Surrogate:
             clip, clip_eps=config.clip_eps, clip_eps_high=config.clip_eps_high
         )
         return clipped
-    if config.clip_eps_high is not None:
-        raise ConfigError(f"clip_eps_high has no meaning for loss={config.loss!r}; drop it")
+    if (config.clip_eps, config.clip_eps_high) != (GRPOConfig.clip_eps, None):
+        raise ConfigError(f"clip_eps and clip_eps_high have no meaning for loss={config.loss!r}")
     kind: Any = {"cispo": CISPO, "sapo": SAPO, "reinforce": Reinforce}[config.loss]
     other: Surrogate = kind(**preset.get(kind.__name__, {}))
     return other

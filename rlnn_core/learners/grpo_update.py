@@ -82,8 +82,9 @@ class GRPOUpdate:
         old = tables.get("old_log_probs", engine.stop_gradient(log_probs))
         weights, means = tables.get("weights"), {}
         if (drawn := tables.get("sampler_log_probs")) is not None:
-            correction = sampler_weights(old, drawn, mask, **recipe.correction).weights
+            correction = sampler_weights(old, drawn, mask).weights
             weights = correction if weights is None else weights * correction
+            means["sampler_weight"] = aggregate(correction, mask)
             means["sampler_gap"] = aggregate(engine.xp.abs(old - drawn), mask)
         options = {} if weights is None else {"weights": weights}
         policy = recipe.policy_loss(log_probs, old, tables["advantages"], mask, **options)

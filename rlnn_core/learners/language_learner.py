@@ -20,19 +20,20 @@ from rlnn_core.lm.packing import Tokens
 from rlnn_core.lm.protocols import Completions, Sampling, Tokenizer
 from rlnn_core.lm.tokenizer import HubTokenizer
 from rlnn_core.storage.files import Location, writing
-from rlnn_core.storage.state import RandomStream, Stateful
-from rlnn_core.text.examples import Example, Prompt, Source, read_examples
+from rlnn_core.storage.state import Stateful
+from rlnn_core.text.examples import Example, Prompt, Source, read_examples, report
 from rlnn_core.text.plan import Plan
 from rlnn_core.text.rewards import RewardFunction, Sample, TrainerState
-from rlnn_core.text.task import Task, report
+from rlnn_core.text.task import Task
 
+_GENERATION = "generation_config.json"
 _log = logging.getLogger("rlnn")
 
 
 class LanguageLearner(Learner):
     """`data`, `eval_data` and `rewards` replace the settings of those names."""
 
-    _structural: ClassVar[tuple[str, ...]] = ("lora",)
+    _structural: ClassVar[tuple[str, ...]] = ("lora", *Plan.ORDER)
     config: LanguageConfig
 
     def __init__(
@@ -51,6 +52,8 @@ class LanguageLearner(Learner):
         config = self.config
         self.runtime = self.engine.runtime(device)
         self._task = data if isinstance(data, Task) else Task.read(config, data, eval_data, rewards)
+        if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
+            raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
         self._folder = (
             None if own_model and tokenizer is not None else find_model(config.model_name)
         )
@@ -66,7 +69,6 @@ class LanguageLearner(Learner):
             self._require_room(longest_sequence(read_config(self._folder)))
         self._plan = Plan(config, len(self._task.train))
         self._total = self._plan.total
-        self._rng = np.random.default_rng([config.seed, 3])
         self.updates = 0
         self.batch_steps = 0
         """Batches of `batch_size` prompts so far, which the settings call steps."""
@@ -100,7 +102,10 @@ class LanguageLearner(Learner):
         rate = self._plan.learning_rate(self.updates, self._total)
         # Drawn for every row and position, so that no way of batching them changes the result.
         shape = len(examples) * config.num_generations, config.max_new_tokens
-        metrics = self._round(examples, self._rng.random(shape, np.float32), rate)
+        uniform = np.random.default_rng([config.seed, 3, self.updates]).random(shape, np.float32)
+        metrics = self._round(examples, uniform, rate)
+        if metrics.get("unscored") == shape[0]:
+            _log.warning("no reward scored any completion of update %d", self.updates + 1)
         self.updates += 1
         self.batch_steps += math.ceil(len(examples) / config.batch_size)
         self._require_finite({name: x for name, x in metrics.items() if x is not None})
@@ -140,6 +145,8 @@ class LanguageLearner(Learner):
                 self._export_model(partial)
                 if isinstance(self.tokenizer, HubTokenizer):
                     self.tokenizer.save(partial)
+                if self._folder is not None and (self._folder / _GENERATION).exists():
+                    shutil.copyfile(self._folder / _GENERATION, partial / _GENERATION)
                 partial.replace(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -166,10 +173,7 @@ class LanguageLearner(Learner):
     def _export_model(self, folder: Path) -> None: ...
 
     def _parts(self) -> dict[str, Stateful]:
-        return {
-            "counters": Counters(updates=self, batch_steps=self),
-            "rng": RandomStream(self._rng),
-        }
+        return {"counters": Counters(updates=self, batch_steps=self)}
 
     def _about(self) -> dict[str, Any]:
         return {**super()._about(), "data": self._task.fingerprint()}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlnn_core.config.language import LanguageConfig
+from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ConfigError, ModelError, RlnnError
 from rlnn_core.lm.model_folder import is_quantized, read_config
 from rlnn_core.lm.packing import completion_hidden, pack
@@ -24,6 +24,8 @@ def load_model(runtime: Runtime, folder: Path, config: LanguageConfig) -> Module
     if lora.rank == 0 and is_quantized(read_config(folder)):
         lora = replace(lora, rank=_RANK_IF_QUANTIZED)
         _log.warning("quantised weights cannot train, so LoRA is on, with lora.rank=%d", lora.rank)
+    if lora.rank == 0 and lora != LoRAConfig():
+        _log.warning("lora.rank is 0, so the rest of lora is ignored and every weight trains")
     bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
     try:
         model = runtime.engine.language_model(folder, LoadOptions(lora, bfloat16), runtime.device)

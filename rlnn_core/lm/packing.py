@@ -11,6 +11,8 @@ from rlnn_core.lm.protocols import LanguageModel
 
 Tokens: TypeAlias = Sequence[int]
 _NARROWEST = 16
+_CACHED_TOKENS_PER_TOKEN = 16
+"""Each row copies its prompt's keys and values, a small part of what a trained token holds."""
 
 
 class Packed(NamedTuple):
@@ -95,10 +97,11 @@ def micro_batches(
     for prompt, group in groups.items():
         for row in sorted(group, key=lambda row: -len(completions[row])):
             wider, longest = owners | {prompt}, max(len(completions[r]) for r in (*part, row))
-            size = shapes.rows(len(wider)) * shapes.prompt_width(max(map(len, wider)))
+            widest = shapes.prompt_width(max(map(len, wider)))
+            each = shapes.completion_width(longest) + widest // _CACHED_TOKENS_PER_TOKEN
             if (
                 part
-                and size + shapes.rows(len(part) + 1) * shapes.completion_width(longest) > tokens
+                and shapes.rows(len(wider)) * widest + shapes.rows(len(part) + 1) * each > tokens
             ):
                 yield part
                 part, wider = [], {prompt}

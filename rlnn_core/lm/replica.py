@@ -53,10 +53,10 @@ class Replica:
             )
         )
 
-    def log_probs(self, model: Module, packed: Packed, *, entropy: bool = False) -> Any:
+    def log_probs(self, model: Module, packed: Packed, **options: Any) -> Any:
         """Under the settings that completions are sampled at, so that a ratio starts at 1."""
         config, (weight, bias) = self.config, model.head()
-        options: dict[str, Any] = {"top_k": config.top_k or None, "top_p": config.top_p}
+        options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
         return linear_log_probs(
             packing.completion_hidden(self.runtime.engine, model, packed),
             weight,
@@ -65,7 +65,7 @@ class Replica:
             bias=bias,
             frozen_head=getattr(model, "frozen_head", False),
             temperature=config.temperature,
-            **{**options, "entropy": entropy},
+            **options,
         )
 
     def score(self, sequences: Sequences, *, entropy: bool = False) -> list[HostArray]:
@@ -101,5 +101,10 @@ class Replica:
             yield part, packed, cut
 
     def _scores(self, entropy: bool, model: Module, packed: Packed) -> list[Array]:
-        scores = self.log_probs(model, packed, entropy=entropy)
-        return list(scores) if entropy else [scores]
+        if not entropy:
+            return [self.log_probs(model, packed)]
+        if self.config.top_k == 0 and self.config.top_p == 1:
+            return list(self.log_probs(model, packed, entropy=True))
+        # Over the whole vocabulary: truncated, every confident token would tie at 0.
+        whole = self.log_probs(model, packed, entropy=True, top_k=None, top_p=1.0)
+        return [self.log_probs(model, packed), whole.entropy]

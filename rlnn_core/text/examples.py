@@ -1,7 +1,10 @@
 """From rows to prompts and answers."""
 
+import ast
 import json
+import logging
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
@@ -25,6 +28,10 @@ ANSWER_COLUMNS = (
     *("answer", "ground_truth", "final_answer", "reward_model", "solution", "target"),
     *("label", "output", "response", "completion", "reference"),
 )
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
+_LIKELY_CONTEXT = ("system", "system_prompt", "context", "passage", "choices", "options")
+_PLACES_SHOWN = 3
+_log = logging.getLogger("rlnn")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -58,7 +65,25 @@ def read_examples(
             f"{rows[0].place}: no column of prompts among {', '.join(rows[0].fields):.200}; "
             f"name one {', '.join(PROMPT_COLUMNS[:3])} or set prompt_column"
         )
-    return [_example(row, prompts, answers) for row in rows]
+    if left_out := [name for name in _LIKELY_CONTEXT if name in rows[0].fields and name != prompts]:
+        _log.warning("the prompt is the column %s alone, without %s", prompts, ", ".join(left_out))
+    examples = [_example(row, prompts, answers) for row in rows]
+    if answers is not None:
+        pairs = zip(examples, rows, strict=True)
+        cut = [
+            x
+            for x, row in pairs
+            if isinstance(x.prompt, list) and len(x.prompt) < len(_prompt(row, prompts))
+        ]
+        report(cut, "chats end with the assistant's message, which is taken off")
+    return examples
+
+
+def report(examples: Sequence[Example], what: str) -> None:
+    if examples:
+        places = "; ".join(example.place for example in examples[:_PLACES_SHOWN])
+        more = "; …" * (len(examples) > _PLACES_SHOWN)
+        _log.warning("%d %s (%s%s)", len(examples), what, places, more)
 
 
 def _column(
@@ -91,9 +116,8 @@ def _example(row: Row, prompts: str, answers: str | None) -> Example:
 
 def _prompt(row: Row, column: str) -> Prompt:
     value = row.fields.get(column)
-    if isinstance(value, str) and value.lstrip().startswith("[") and '"role"' in value:
-        with suppress(ValueError):  # A CSV holds a chat as JSON text.
-            value = json.loads(value)
+    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
+        value = _parsed_chat(row, column, value)
     if isinstance(value, list) and value:
         return [_message(row, column, message) for message in value]
     if not (isinstance(value, str) and value.strip()):
@@ -101,6 +125,14 @@ def _prompt(row: Row, column: str) -> Prompt:
             f"{row.place}: {column} must be text or a list of messages, got {value!r:.60}"
         )
     return _encodable(row, value)
+
+
+def _parsed_chat(row: Row, column: str, text: str) -> Any:
+    """A CSV holds a chat as JSON, or as Python if pandas wrote it."""
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(re.sub(r"\}\n \{", "}, {", text.strip()))
+    raise DataError(f"{row.place}: {column} starts as a list of messages, but is not one")
 
 
 def _message(row: Row, column: str, message: Any) -> dict[str, str]:

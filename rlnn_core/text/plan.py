@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from rlnn_core.maths.schedules import remaining_share
 
 @dataclass(frozen=True)
 class Plan:
+    ORDER: ClassVar = ("seed", "batch_size", "gradient_accumulation_steps", "max_train_samples")
+    """The settings that fix which examples an update takes."""
     config: LanguageConfig
     examples: int
 

@@ -14,6 +14,7 @@ MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARACTERS = 2**20
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
+_AMBIGUOUS = re.compile(r"\s*-?\d{1,3},\d{3}\s*")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -115,6 +116,9 @@ def _held_rows(document: Any) -> list[Any] | None:
     """The rows of `{"data": [rows]}`, or of `{column: [values]}`. None if it is one row itself."""
     if not isinstance(document, dict):
         return None
+    if document and all(isinstance(x, dict) for x in document.values()):  # As pandas writes it.
+        labels = next(iter(document.values()))
+        return [{name: column.get(label) for name, column in document.items()} for label in labels]
     lists = [x for x in document.values() if isinstance(x, list) and x]
     if len(lists) == 1 and isinstance(lists[0][0], dict):
         return None if "role" in lists[0][0] else lists[0]
@@ -147,7 +151,7 @@ def _of_csv(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tuple
     usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         delimiter, above = _find_header(text, landmarks)
-        return iter(list(_csv_rows(path, text, delimiter, above)))
+        return iter(list(_csv_rows(path, text, delimiter, above, landmarks)))
     finally:
         csv.field_size_limit(usual_limit)
 
@@ -160,12 +164,14 @@ def _find_header(text: str, landmarks: Collection[str]) -> tuple[str, int]:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if (known := sum(plain_name(name) in landmarks for name in names)) > best[0]:
                 best = known, delimiter, above
-        if best[0]:
+        if best[0] > 1:
             break
     return best[1:]
 
 
-def _csv_rows(path: Path, text: str, delimiter: str, above: int) -> Iterator[tuple[str, Any]]:
+def _csv_rows(
+    path: Path, text: str, delimiter: str, above: int, landmarks: Collection[str]
+) -> Iterator[tuple[str, Any]]:
     lines = io.StringIO(text.split("\n", above)[-1])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
@@ -177,21 +183,30 @@ def _csv_rows(path: Path, text: str, delimiter: str, above: int) -> Iterator[tup
             raise DataError(f"{place}: not CSV: {error}; check its quotes") from None
         if cells is None:
             return
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells == header:
+        if not "".join(cells).strip() or cells == header:
             continue
         _require_row_size(place, sum(map(len, cells)))
         if not header:
-            header, named = cells, [plain_name(name) for name in cells if name]
+            header, named = cells, [plain_name(name) for name in cells if name.strip()]
             if len(set(named)) < len(named):
                 raise DataError(
                     f"{place}: two of the columns {', '.join(cells)} have the same name"
                 )
-        elif any(cells[len(header) :]):
+        elif "".join(cells[len(header) :]).strip():
             raise DataError(
                 f"{place}: {len(cells)} cells under {len(header)} columns; "
                 f"put quotes around a cell that holds {delimiter!r}"
             )
         else:
             cells += [""] * (len(header) - len(cells))
-            yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            row = {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}
+            for name, cell in row.items():
+                if (
+                    delimiter == ";"
+                    and plain_name(name) in landmarks
+                    and _AMBIGUOUS.fullmatch(cell)
+                ):
+                    raise DataError(
+                        f"{place}: is {cell} in thousands? Drop its comma, or use a point"
+                    )
+            yield place, row

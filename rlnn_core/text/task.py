@@ -1,6 +1,5 @@
 """What a language learner trains on: examples, a held-out share of them, and rewards."""
 
-import logging
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +8,10 @@ import numpy as np
 
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import DataError
-from rlnn_core.text.examples import Example, Source, read_examples
+from rlnn_core.text.examples import Example, Source, read_examples, report
 from rlnn_core.text.rewards import RewardFunction, Rewards
 
 ADDITION = "the addition task"
-_PLACES_SHOWN = 3
-_log = logging.getLogger("rlnn")
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Task:
         eval_data: Source | None = None,
         rewards: Sequence[RewardFunction | str] | None = None,
     ) -> "Task":
-        """The arguments replace the settings of the same names. All that is wrong is found now."""
+        """The arguments replace their settings, and `data` also the setting `eval_data`."""
         columns = config.prompt_column, config.answer_column
         if data is None:
             data, eval_data = config.data or None, eval_data or config.eval_data or None
@@ -53,13 +50,6 @@ class Task:
 
     def fingerprint(self) -> int:
         return zlib.crc32(repr([(x.key, x.answer) for x in self.train + self.held_out]).encode())
-
-
-def report(examples: Sequence[Example], what: str) -> None:
-    if examples:
-        places = "; ".join(example.place for example in examples[:_PLACES_SHOWN])
-        more = "; …" * (len(examples) > _PLACES_SHOWN)
-        _log.warning("%d %s (%s%s)", len(examples), what, places, more)
 
 
 def _additions() -> list[dict[str, str]]:

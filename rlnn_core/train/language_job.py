@@ -97,5 +97,12 @@ def _anchored(config: LanguageConfig) -> LanguageConfig:
         path = Path(name or "").expanduser()
         return str(path.absolute()) if name and path.exists() else name
 
+    def anchored_function(reference: str) -> str:
+        source, _, name = reference.rpartition(":")
+        return f"{anchored(source)}:{name}" if source.endswith(".py") else reference
+
     paths = {name: anchored(getattr(config, name)) for name in ("data", "eval_data", "model_name")}
-    return replace(config, **paths)  # type: ignore[arg-type]
+    functions = {
+        key: tuple(map(anchored_function, getattr(config, key))) for key in ("rewards", "callbacks")
+    }
+    return replace(config, **paths, **functions)  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlnn_core.errors import DivergedError
+from rlnn_core.errors import DivergedError, RewardError
 from rlnn_core.learners.learner import Callback, Record
 from rlnn_core.train.job import Job
 from rlnn_core.train.log import Log
@@ -45,6 +45,7 @@ class Loop:
         )
         if self._initial_score is None:
             self._initial_score = job.score(learner)
+        resume = f"go on with rlnn resume {shlex.quote(str(path))}"
         try:
             with stopping_gently(learner.stop) as signals:
                 self._learn()
@@ -53,10 +54,12 @@ class Loop:
             kept = self._folder.checkpoints()
             last = f"The last good checkpoint is {kept[-1]}" if kept else "Nothing was saved yet"
             raise DivergedError(f"{error}. {last}") from error
+        except RewardError as error:  # It comes before an update, so the weights are sound.
+            self._save()
+            raise RewardError(f"{error}. The run is saved: mend that, and {resume}") from error
         if signals:
-            command = f"rlnn resume {shlex.quote(str(path))}"
             print(
-                f"rlnn: saved at {job.unit} {learner.steps}; go on with {command}",
+                f"rlnn: saved at {job.unit} {learner.steps}; {resume}",
                 file=TERMINAL.err,
             )
             return _KILLED_BY_SIGNAL + signals[0]

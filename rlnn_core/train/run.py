@@ -62,7 +62,7 @@ def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
         if latest is not None:
             _load(learner, folder, replay=False)
         elif not job.load_exported(learner, folder.path):
-            raise CheckpointError(f"{folder.path} holds no checkpoint yet")
+            raise CheckpointError(f"{folder.path} holds no checkpoint")
         print(f"{latest or folder.path}, with {job.config.backend} on {job.config.device}")
         print(job.describe(job.score(learner)))
 
