@@ -3,7 +3,8 @@
 from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
 from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
-from rlnn_core.config.language import LoRAConfig
+from rlnn_core.config.language import LanguageConfig, LoRAConfig
+from rlnn_core.config.token_ppo import TokenPPOConfig
 from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import (
     ArgumentTypeError,
@@ -14,6 +15,7 @@ from rlnn_core.errors import (
     DataError,
     DivergedError,
     EnvError,
+    GraphError,
     MissingExtraError,
     MixedBackendsError,
     ModelError,
@@ -22,6 +24,7 @@ from rlnn_core.errors import (
     RunFolderError,
     ShapeError,
     TracingError,
+    WorkerError,
 )
 from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
 from rlnn_core.lm.protocols import Completions, LanguageModel, Sampler, Sampling, Tokenizer
@@ -104,7 +107,9 @@ __all__ = [
     "Evaluation",
     "GRPOConfig",
     "Gaussian",
+    "GraphError",
     "GroupSignal",
+    "LanguageConfig",
     "LanguageModel",
     "LoRAConfig",
     "LogRatioClip",
@@ -133,12 +138,14 @@ __all__ = [
     "TDStep",
     "TanhGaussian",
     "TensorData",
+    "TokenPPOConfig",
     "TokenScores",
     "Tokenizer",
     "TracingError",
     "Trajectory",
     "Transitions",
     "ValueLoss",
+    "WorkerError",
     "aggregate",
     "categorical_target",
     "categorical_value_loss",

@@ -57,6 +57,14 @@ class RewardError(RlnnError, ValueError):
     """A reward function raised, or returned something other than a score for each sample."""
 
 
+class GraphError(RlnnError, ValueError):
+    """A dataflow graph, or what one of its calls was given or returned, is wrong."""
+
+
+class WorkerError(RlnnError, RuntimeError):
+    """A worker process died, or could not be started."""
+
+
 class RunFolderError(RlnnError, OSError):
     """A run folder is in use or cannot be read, or a file cannot be written."""
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
+from statistics import fmean
 from typing import Any, Generic, NamedTuple
 
 from rlnn_core.arrays import A
@@ -88,3 +90,9 @@ def require_fields(trajectory: Trajectory[Any], fields: Iterable[str], user: str
             f"{user} needs {', '.join(missing)}, which this Trajectory lacks; "
             f"pass Trajectory(rewards, {missing[0]}=...)"
         )
+
+
+def mean_numbers(results: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    """Each number's mean over the results that have it."""
+    names = sorted({k for result in results for k, x in result.items() if isinstance(x, Real)})
+    return {name: fmean(result[name] for result in results if name in result) for name in names}

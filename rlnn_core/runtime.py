@@ -9,6 +9,7 @@ from rlnn_core import checks
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentTypeError
+from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
 
 Module: TypeAlias = Any
@@ -94,6 +95,20 @@ class Runtime(Protocol):
     compiles: bool
     """Whether `stage` compiles, and so pays again for each new shape."""
 
+    ranks: Ranks
+
+    def parallel(self) -> "Runtime":
+        """A runtime over the launcher's ranks, whose optimisers add up their gradients.
+
+        On JAX it is over this process's devices instead, and `split` divides the work.
+        """
+
+    def split(self, arrays: Any) -> Any:
+        """In staged code, a tree of arrays with their rows spread over the devices."""
+
+    def total(self, array: Array) -> Array:
+        """The sum over ranks of a constant."""
+
     def asarray(self, array: HostArray) -> Array:
         """A copy of `array` on the device."""
 
@@ -106,8 +121,8 @@ class Runtime(Protocol):
         Dropout and batch statistics would make one policy give two probabilities to one action.
         """
 
-    def clone(self, module: Module) -> Module:
-        """A copy that shares only frozen weights with `module`."""
+    def clone(self, module: Module, *, trains: bool = False) -> Module:
+        """A copy that shares only frozen weights with `module`, and that itself `trains` or not."""
 
     def weights(self, module: Module, *, trained: bool = False) -> dict[str, HostArray]:
         """A copy of a native module's parameters and buffers, or only of those `trained`."""

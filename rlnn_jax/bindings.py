@@ -9,7 +9,7 @@ from rlnn_core.blocks import (
     policy_losses,
     value_losses,
 )
-from rlnn_core.learners import dqn, grpo, ppo, sac, td3
+from rlnn_core.learners import dqn, graph_learner, grpo, ppo, sac, td3, token_ppo
 from rlnn_core.networks import actor_critic, actors, critics, factories
 from rlnn_jax.engine import ENGINE
 
@@ -111,6 +111,14 @@ class DeterministicPolicy(actors.DeterministicPolicy):
 
 
 class GRPO(grpo.GRPO):
+    engine = ENGINE
+
+
+class GraphLearner(graph_learner.GraphLearner):
+    engine = ENGINE
+
+
+class TokenPPO(token_ppo.TokenPPO):
     engine = ENGINE
 
 

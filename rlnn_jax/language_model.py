@@ -59,6 +59,8 @@ def load(folder: Path, options: LoadOptions, device: str) -> PretrainedDecoder:
     config, lora = read_config(folder), options.lora
     if is_quantized(config):
         raise ModelError(f"{folder} is quantised; use an unquantised model, or MLX if it is MLX's")
+    if options.headless:
+        config["tie_word_embeddings"] = True
     products = jnp.bfloat16 if options.bfloat16 else jnp.float32
     shape = Architecture.read(config, lora.alpha / max(lora.rank, 1), products)
     outer, layers = _stacked(_read_weights(folder, config))

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module, rounding_factor
 from rlnn_jax.engine import ENGINE
 
+_ROWS = "rows"
 _STORED = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 
 
@@ -134,11 +137,31 @@ class JaxOptimizer(nnx.Module):
 
 class JaxRuntime:
     compiles = True
+    ranks: Ranks = ALONE
 
     def __init__(self, engine: BaseEngine, device: str, native_device: Any) -> None:
         self.engine = engine
         self.device = device
         self._device = native_device
+
+    def parallel(self) -> "JaxRuntime":
+        """Weights are copied to every device, and the compiler adds up their gradients."""
+        mesh = Mesh(jax.local_devices(backend=self.device.partition(":")[0]), _ROWS)
+        return JaxRuntime(self.engine, self.device, NamedSharding(mesh, PartitionSpec()))
+
+    def split(self, arrays: Any) -> Any:
+        if not isinstance(self._device, NamedSharding):
+            return arrays
+        by_rows = NamedSharding(self._device.mesh, PartitionSpec(_ROWS))
+
+        def spread(x: jax.Array) -> Any:
+            traced = isinstance(x, jax.core.Tracer)
+            return jax.lax.with_sharding_constraint(x, by_rows) if traced else x
+
+        return jax.tree.map(spread, arrays)
+
+    def total(self, array: jax.Array) -> jax.Array:
+        return array
 
     def asarray(self, array: HostArray) -> Array:
         return jax.device_put(np.array(array), self._device)
@@ -153,7 +176,7 @@ class JaxRuntime:
             variable.set_value(jax.device_put(variable.get_value(), self._device))
         return module
 
-    def clone(self, module: nnx.Module) -> nnx.Module:
+    def clone(self, module: nnx.Module, *, trains: bool = False) -> nnx.Module:
         twin = nnx.clone(module)
         for parameter in _named(twin, nnx.Param).values():  # Or a step in place would take both.
             parameter.set_value(jnp.copy(parameter.get_value()))

@@ -123,7 +123,8 @@ class MlxLmModel(Module):
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> MlxLmModel:
-    lm, _ = utils.load_model(folder, model_config=read_config(folder))
+    config = read_config(folder) | ({"tie_word_embeddings": True} if options.headless else {})
+    lm, _ = utils.load_model(folder, strict=not options.headless, model_config=config)
     lora = options.lora
     lm.set_dtype(mx.bfloat16 if options.bfloat16 and lora.rank else mx.float32)
     if lora.rank:

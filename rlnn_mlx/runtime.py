@@ -9,15 +9,18 @@ import mlx.core as mx
 import numpy as np
 from mlx import optimizers
 from mlx.nn.layers.base import Module
+from mlx.nn.utils import average_gradients
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module, rounding_factor
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
 from rlnn_mlx.modules import cloned, prepare, restored_on_error
+from rlnn_mlx.ranks import joined
 
 
 class Network(Module):
@@ -37,7 +40,10 @@ class Network(Module):
 
 
 class MlxOptimizer:
-    def __init__(self, modules: Sequence[Module], settings: Adam, accumulates: bool) -> None:
+    def __init__(
+        self, modules: Sequence[Module], settings: Adam, accumulates: bool, ranks: Ranks
+    ) -> None:
+        self._ranks = ranks
         self._modules = tuple(modules)
         self._settings = settings
         # By owner and name, so that a layer reached through two modules is stepped once.
@@ -102,6 +108,11 @@ class MlxOptimizer:
         return loss, gradients
 
     def _apply(self, gradients: Any, learning_rate: mx.array, max_norm: Any) -> mx.array:
+        if self._ranks.size > 1:
+            own: list[mx.array] = []
+            tree_map(own.append, gradients)
+            means = iter(average_gradients(own))
+            gradients = tree_map(lambda _: next(means) * self._ranks.size, gradients)
         flat = dict(tree_flatten(gradients)).values()
         norm = mx.sqrt(mx.sum(mx.stack([ENGINE.xp.sum(mx.square(x)) for x in flat])))
         if not isinstance(max_norm, float) or max_norm < math.inf:
@@ -131,10 +142,18 @@ class MlxOptimizer:
 class MlxRuntime:
     compiles = True
 
-    def __init__(self, engine: BaseEngine, device: str) -> None:
-        self.engine = engine
-        self.device = device
+    def __init__(self, engine: BaseEngine, device: str, ranks: Ranks = ALONE) -> None:
+        self.engine, self.device, self.ranks = engine, device, ranks
         self._device = mx.Device(getattr(mx, device))
+
+    def parallel(self) -> "MlxRuntime":
+        return MlxRuntime(self.engine, self.device, joined())
+
+    def split(self, arrays: Any) -> Any:
+        return arrays
+
+    def total(self, array: mx.array) -> mx.array:
+        return mx.distributed.all_sum(array) if self.ranks.size > 1 else array
 
     def asarray(self, array: HostArray) -> mx.array:
         return mx.array(array)
@@ -147,7 +166,7 @@ class MlxRuntime:
         prepare(module, name)
         return module.eval()
 
-    def clone(self, module: Module) -> Module:
+    def clone(self, module: Module, *, trains: bool = False) -> Module:
         return cloned(module)
 
     def weights(self, module: Module, *, trained: bool = False) -> dict[str, HostArray]:
@@ -182,7 +201,7 @@ class MlxRuntime:
     def optimizer(
         self, modules: Sequence[Module], settings: Adam, *, accumulates: bool = False
     ) -> MlxOptimizer:
-        return MlxOptimizer(modules, settings, accumulates)
+        return MlxOptimizer(modules, settings, accumulates, self.ranks)
 
     def stage(
         self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
 from transformers.cache_utils import DynamicLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -96,7 +96,7 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
         raise ModelError(f"{folder} is quantised; use an unquantised model, or MLX if it is MLX's")
     lora = options.lora
     dtype = torch.bfloat16 if options.bfloat16 and lora.rank else torch.float32
-    lm, report = AutoModelForCausalLM.from_pretrained(
+    lm, report = (AutoModel if options.headless else AutoModelForCausalLM).from_pretrained(
         folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
     if report["missing_keys"]:

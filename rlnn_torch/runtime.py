@@ -12,10 +12,12 @@ import torch
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentValueError
+from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_torch.engine import ENGINE, detached
+from rlnn_torch.ranks import add_up, joined
 
 _SMALL_LAYER = 2**15
 _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
@@ -38,7 +40,8 @@ class Network(torch.nn.Module):
 
 
 class TorchOptimizer:
-    def __init__(self, modules: Sequence[torch.nn.Module], settings: Adam) -> None:
+    def __init__(self, modules: Sequence[torch.nn.Module], settings: Adam, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._modules = tuple(modules)
         self._max_norm = settings.max_grad_norm
         everything = torch.nn.ModuleList(modules).named_parameters()
@@ -102,6 +105,8 @@ class TorchOptimizer:
             if p.grad is None:  # Unused, but it decays as on the other backends.
                 p.grad = torch.zeros_like(p)
         gradients: Any = [p.grad for p in self._parameters]
+        if self._ranks.size > 1:
+            add_up(gradients)
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
             torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
@@ -118,9 +123,20 @@ class TorchOptimizer:
 class TorchRuntime:
     compiles = False
 
-    def __init__(self, engine: BaseEngine, device: str) -> None:
-        self.engine = engine
-        self.device = device
+    def __init__(self, engine: BaseEngine, device: str, ranks: Ranks = ALONE) -> None:
+        self.engine, self.device, self.ranks = engine, device, ranks
+
+    def parallel(self) -> "TorchRuntime":
+        ranks, device = joined(self.device)
+        return TorchRuntime(self.engine, device, ranks)
+
+    def split(self, arrays: Any) -> Any:
+        return arrays
+
+    def total(self, array: torch.Tensor) -> torch.Tensor:
+        if self.ranks.size > 1:
+            add_up([array := array.clone()])
+        return array
 
     def asarray(self, array: HostArray) -> torch.Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self.device)
@@ -136,9 +152,10 @@ class TorchRuntime:
             )
         return module.to(self.device).eval()
 
-    def clone(self, module: torch.nn.Module) -> torch.nn.Module:
+    def clone(self, module: torch.nn.Module, *, trains: bool = False) -> torch.nn.Module:
         frozen = {id(p): p for p in module.parameters() if not p.requires_grad}
-        return copy.deepcopy(module, frozen).requires_grad_(False)
+        twin = copy.deepcopy(module, frozen)
+        return twin if trains else twin.requires_grad_(False)
 
     def weights(self, module: torch.nn.Module, *, trained: bool = False) -> dict[str, HostArray]:
         learning = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -169,7 +186,7 @@ class TorchRuntime:
     def optimizer(
         self, modules: Sequence[torch.nn.Module], settings: Adam, *, accumulates: bool = False
     ) -> TorchOptimizer:
-        return TorchOptimizer(modules, settings)
+        return TorchOptimizer(modules, settings, self.ranks)
 
     def stage(
         self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False

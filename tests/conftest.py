@@ -48,9 +48,10 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _compile_each_jax_program_once(tmp_path_factory):
-    """Every learner stages its own functions, so many tests compile the same programs."""
+def _spend_less_on_compiling(tmp_path_factory):
+    """Most of the suite's time is XLA's, on tiny programs that many tests share."""
     import jax
 
+    import_module("rlnn_jax").ENGINE.tune_for_tiny_arrays()
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_models import END, ROWS, SMALL, TOKENS, grpo, sevens
+from tiny_models import END, ROWS, SMALL, TOKENS, actor, grpo, sevens
 
 import rlnn_mlx
 import rlnn_torch
@@ -28,7 +28,7 @@ def gradient(agent):
     """Of the first update, from Adam's first moment."""
     agent.step()
     state = agent._state()
-    return {k[len("policy.adam.m.") :]: 10 * x for k, x in state.items() if ".adam.m." in k}
+    return {k[len("actor.adam.m.") :]: 10 * x for k, x in state.items() if ".adam.m." in k}
 
 
 def assert_close(ours, theirs, atol):
@@ -53,12 +53,12 @@ def loaded(folder):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 def test_shared_prompts_of_unequal_length_score_as_transformers_does(rl, tiny, family):
-    (ours,) = grpo(rl, tiny(family))._replica.score(SEQUENCES)
+    (ours,) = actor(grpo(rl, tiny(family))).replica.score(SEQUENCES)
     np.testing.assert_allclose(ours, plain_log_probs(loaded(tiny(family))).detach(), atol=1e-4)
 
 
 def test_absolute_positions_skip_the_padding(tiny):
-    (ours,) = grpo(rlnn_torch, tiny("gpt2"))._replica.score(SEQUENCES)
+    (ours,) = actor(grpo(rlnn_torch, tiny("gpt2"))).replica.score(SEQUENCES)
     np.testing.assert_allclose(ours, plain_log_probs(loaded(tiny("gpt2"))).detach(), atol=1e-5)
 
 
@@ -94,7 +94,7 @@ def test_lora_and_kl_agree_across_backends(tiny):
 
 def own_sampler(agent):
     """The model's own generator as a user's sampler, so that its log-probs are compared."""
-    return lambda model, *arguments: agent()._replica.generate(*arguments)
+    return lambda model, *arguments: actor(agent()).replica.generate(*arguments)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_accumulation_equals_one_large_batch(tiny, aggregation):
 @pytest.mark.parametrize("change", [{"micro_batch_tokens": 30}, {"use_compile": False}], ids=str)
 def test_micro_batches_and_compiling_change_no_gradient(rl, tiny, change):
     agent = grpo(rl, tiny(), change)
-    assert agent._replica.compiled == change.get("use_compile", True)
+    assert actor(agent).replica.compiled == change.get("use_compile", True)
     assert_close(gradient(agent), gradient(grpo(rlnn_torch, tiny())), 1e-5)
 
 
@@ -196,7 +196,7 @@ def test_it_learns(rl, tiny):
 def test_an_export_loads_in_transformers_and_in_mlx_lm(rl, tiny, tmp_path, settings):
     agent = grpo(rl, tiny(), settings).learn(1)
     agent.export(tmp_path / "model")
-    (ours,) = agent._replica.score(SEQUENCES)
+    (ours,) = actor(agent).replica.score(SEQUENCES)
     assert np.abs(ours - plain_log_probs(loaded(tiny())).detach().numpy()).max() > 0.05
     np.testing.assert_allclose(
         plain_log_probs(loaded(tmp_path / "model")).detach(), ours, atol=1e-4
@@ -225,7 +225,7 @@ def test_a_checkpoint_goes_on_exactly_and_on_every_backend(tiny, tmp_path, setti
 @pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
 def test_weights_that_train_stay_float32_under_bfloat16(rl, tiny, settings):
     agent = grpo(rl, tiny(), {**settings, "dtype": "bfloat16", "learning_rate": 1e-6})
-    (rough,), before = agent._replica.score(SEQUENCES), agent.weights()
+    (rough,), before = actor(agent).replica.score(SEQUENCES), agent.weights()
     error = np.abs(rough - plain_log_probs(loaded(tiny())).detach().numpy()).max()
     assert error < 0.2
     assert error > 1e-4 or (rl.ENGINE.name, settings) == ("mlx", {})
@@ -236,12 +236,12 @@ def test_weights_that_train_stay_float32_under_bfloat16(rl, tiny, settings):
 def test_mlx_samples_from_a_4_bit_copy_and_corrects_for_it(tiny):
     settings = {"quantize_for_rollouts": True, "kl_coeff": 0.1, "gradient_accumulation_steps": 5}
     agent = grpo(rlnn_mlx, tiny(), {**settings, "batch_size": 1, "use_compile": False})
-    record, copies = agent.step(), [agent._rollouts._source]
+    record, copies = agent.step(), [actor(agent).rollouts._source]
     assert record["sampler_gap"] > 1e-2
     assert record["kl"] > 1e-4
     for _ in range(2):
         agent.step()
-        copies.append(agent._rollouts._source)
+        copies.append(actor(agent).rollouts._source)
     assert copies[0] is copies[1] is not copies[2], "it is refreshed every ten steps"
     assert copies[2].model.lm.model.layers[0].mlp.up_proj.bits == 4
     assert {x.dtype for x in agent.weights().values()} == {np.dtype("f")}
@@ -254,7 +254,7 @@ def test_a_quantised_mlx_model_trains_with_lora(tiny, tmp_path, caplog):
     assert "LoRA is on" in caplog.text
     assert agent.step()["grad_norm"] > 0
     agent.export(tmp_path / "out")
-    (ours,) = agent._replica.score(SEQUENCES)
+    (ours,) = actor(agent).replica.score(SEQUENCES)
     np.testing.assert_allclose(plain_log_probs(loaded(tmp_path / "out")).detach(), ours, atol=1e-4)
     for backend in ("torch", "jax"):
         with pytest.raises(RlnnError, match="is quantised"):
@@ -320,6 +320,7 @@ ELSEWHERE = {
     *("sample_batch_size", "micro_batch_tokens", "use_compile", "quantize_for_rollouts"),
     *("logging_steps", "log_jsonl", "save_steps", "eval_steps", "eval_samples"),
     *("eval_every_updates", "eval_subset_size", "eval_max_new_tokens"),
+    *("reward_model", "data_parallel", "executor", "ray_address", "ray_cpus", "ray_gpus"),
 }
 
 
@@ -390,7 +391,7 @@ def test_a_samplers_mismatch_is_corrected(tiny):
     def sampler(shift):
         def sample(model, prompts, sampling, uniform):
             assert (sampling, uniform.shape) == (Sampling(5, (END,)), (8, 5))
-            ids, log_probs = agents[-1]._replica.generate(prompts, sampling, uniform)
+            ids, log_probs = actor(agents[-1]).replica.generate(prompts, sampling, uniform)
             return Completions(ids, [np.add(row, shift) for row in log_probs])
 
         return sample
@@ -422,7 +423,7 @@ def test_what_cannot_work_is_refused(tiny, family, settings, parts, words):
 
 def test_the_filters_entropy_is_over_the_whole_vocabulary(tiny):
     plain, cut = (
-        grpo(rlnn_torch, tiny(), x)._replica.score(SEQUENCES, entropy=True)
+        actor(grpo(rlnn_torch, tiny(), x)).replica.score(SEQUENCES, entropy=True)
         for x in ({}, {"top_k": 1})
     )
     assert np.array_equal(plain[1], cut[1])

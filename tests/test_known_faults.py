@@ -14,8 +14,8 @@ from rlnn_core.data.collector import Collector
 from rlnn_core.data.normalizers import RewardScaler
 
 CASES = json.loads((Path(__file__).parent / "cases/faults.json").read_text())["cases"]
-# These need data-parallel ranks, which rlnn does not have.
-WITHOUT_A_FEATURE = {"B29", "B30"}
+# These are run on two real ranks, by test_data_parallel.py.
+ON_RANKS = {"B29", "B30"}
 
 
 def b01(rl, native, **inputs):
@@ -215,7 +215,7 @@ def assert_same(got, expected):
 
 
 @pytest.mark.parametrize(
-    "case", [case for case in CASES if case["id"] not in WITHOUT_A_FEATURE], ids=lambda c: c["id"]
+    "case", [case for case in CASES if case["id"] not in ON_RANKS], ids=lambda c: c["id"]
 )
 def test_the_right_value(rl, native, case):
     got = globals()[case["id"].lower()](rl, native, **inputs_of(case, native))

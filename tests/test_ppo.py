@@ -77,7 +77,9 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("name", [x.name for x in fields(PPOConfig) if x.name != "network"])
+@pytest.mark.parametrize(
+    "name", [x.name for x in fields(PPOConfig) if x.name not in ("network", "data_parallel")]
+)
 def test_each_setting_changes_the_result(name):
     base = replace(SMALL, entropy_coef=0.01, clip_eps=0.05)
     changed = weights_after(replace(base, **{name: CHANGES[name]}))

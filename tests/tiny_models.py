@@ -1,12 +1,8 @@
 """Hugging Face folders small enough to train in a moment."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 
-import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-from rlnn_core import GRPOConfig
+from rlnn_core import GRPOConfig, LanguageConfig, TokenPPOConfig
 
 SPECIAL = ["<unk>", "<turn>", "<end>"]
 TOKENS = [*SPECIAL, *"0123456789abc"]
@@ -35,6 +31,11 @@ ROWS = [{"prompt": "abc"[: n % 4] * (1 + n % 3) + str(n), "answer": n % 10} for 
 
 
 def write_model(folder, family="llama"):
+    # Here, so that the processes of other backends need not import them.
+    import torch
+    import transformers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
     sizes = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(
         family,
@@ -92,3 +93,16 @@ SMALL = GRPOConfig(
 
 def grpo(rl, folder, settings=None, **parts):
     return rl.GRPO(replace(SMALL, model_name=folder, **settings or {}), **{"data": ROWS, **parts})
+
+
+def actor(agent):
+    return agent.executor._workers[agent.executor._primary["actor"]].model
+
+
+def settings_for(kind, folder, settings=None):
+    shared = {x.name: getattr(SMALL, x.name) for x in fields(LanguageConfig)}
+    return kind(**{**shared, "model_name": folder, **(settings or {})})
+
+
+def token_ppo(rl, folder, settings=None, **parts):
+    return rl.TokenPPO(settings_for(TokenPPOConfig, folder, settings), data=ROWS, **parts)

@@ -53,6 +53,8 @@ class LanguageConfig(RunConfig):
     rewards: tuple[str, ...] = ()
     """`numeric`, `exact_match`, `format` or `module:function`. None picks by the answers."""
     reward_weights: tuple[float, ...] = ()
+    reward_model: str | None = None
+    """A Hugging Face sequence classifier, whose score is one more reward, the last."""
     format_pattern: str = r"<(think|reasoning)>.*?</\1>\s*<answer>.*?</answer>"
 
     num_generations: int = within(64, COUNT)
@@ -98,8 +100,24 @@ class LanguageConfig(RunConfig):
     eval_subset_size: int = within(200, NATURAL)
     eval_max_new_tokens: int = within(128, COUNT)
 
+    data_parallel: bool = False
+    executor: Literal["local", "ray"] = "local"
+    ray_address: str | None = None
+    """A cluster to join. Without one, Ray is started for this machine alone."""
+    ray_cpus: float = within(1.0, NON_NEGATIVE)
+    ray_gpus: float = within(0.0, NON_NEGATIVE)
+    """For each replica."""
+
+    @property
+    def sequences_per_update(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps * self.num_generations
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.executor == "ray" and self.data_parallel:
+            raise ConfigError("data_parallel and executor='ray' cannot be combined; choose one")
+        if self.executor != "ray" and (self.ray_address or self.ray_gpus):
+            raise ConfigError("ray_address and ray_gpus need executor='ray'")
         try:
             re.compile(self.format_pattern)
         except re.error as error:

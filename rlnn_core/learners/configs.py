@@ -52,6 +52,8 @@ class PPOConfig(EnvLearnerConfig):
     whiten_advantages: bool = True
     """In each minibatch."""
     max_grad_norm: float = within(0.5, POSITIVE)
+    data_parallel: bool = False
+    """Split environments and minibatches over the launcher's ranks, or over JAX's devices."""
     adam_eps: float = within(1e-5, POSITIVE)
     hidden: tuple[int, ...] = within((64, 64), COUNT)
     activation: Activation = "tanh"

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -19,6 +17,7 @@ from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, 
 from rlnn_core.learners.configs import EnvLearnerConfig
 from rlnn_core.learners.learner import Callback, Counters, Learner, Record
 from rlnn_core.networks.network import Network, TrainingState
+from rlnn_core.records import mean_numbers
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import RandomStream, Stateful, nested, part_of, require_layout
 from rlnn_core.value_checks import refuse
@@ -49,17 +48,19 @@ class EnvLearner(Learner):
         require_extra("train", "gymnasium")
         from rlnn_core.data.collector import Collector
         from rlnn_core.data.envs import make_vector_env
+        from rlnn_core.data.sharded_envs import ShardedEnvs
         from rlnn_core.learners.modules import Modules, wants_images
 
         self._configure(config)
-        self.runtime = self.engine.runtime(device)
+        self._start_runtime(device)
         self.updates = 0
         """Calls of `update` so far."""
         self._env, self._seed = env, checks.whole_number("seed", seed)
         # Separate streams, so that a wider network meets the same episodes and the same noise.
         self._rng, weights_rng, env_rng = np.random.default_rng(self._seed).spawn(3)
         env_seed, self._eval_seed = env_rng.integers(2**30, size=2).tolist()
-        envs = make_vector_env(env, self.config.num_envs)
+        copies, ranks = self.config.num_envs, self.runtime.ranks
+        envs = ShardedEnvs(env, copies, ranks) if ranks.size > 1 else make_vector_env(env, copies)
         self._collector = collector = Collector(
             envs,
             env_seed,
@@ -112,7 +113,7 @@ class EnvLearner(Learner):
         checks.whole_number("steps", steps)
         reported = self.steps
         window: list[dict[str, float]] = []
-        while self.steps < steps and not self._stopping:
+        while self.steps < steps and not self._stops():
             remaining = math.ceil((steps - self.steps) / self._collector.envs.num_envs)
             progress = self.steps / steps
             rollout = self.collect(length=min(self._interval, remaining))
@@ -120,7 +121,7 @@ class EnvLearner(Learner):
             due = self.steps // self._report_steps > reported // self._report_steps
             if due or self.steps >= steps or self._stopping:
                 returns = self._collector.take_episode_returns()
-                record = {"steps": self.steps, **mean_metrics(window), "episode_returns": returns}
+                record = {"steps": self.steps, **mean_numbers(window), "episode_returns": returns}
                 window, reported = [], self.steps
                 for callback in callbacks:
                     callback(self, record)
@@ -287,15 +288,6 @@ class EnvLearner(Learner):
             )
         refuse(name, given, ~np.isfinite(given), "finite")
         return encode(given[None] if single else given), single
-
-
-def mean_metrics(history: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Each metric's mean over the entries that have it."""
-    columns = defaultdict(list)
-    for metrics in history:
-        for name, value in metrics.items():
-            columns[name].append(value)
-    return {name: fmean(columns[name]) for name in sorted(columns)}
 
 
 def _one_each(name: str, given: Any, shape: tuple[int, ...]) -> HostArray:

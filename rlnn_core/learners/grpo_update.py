@@ -1,62 +1,69 @@
 """GRPO's update: from scored completions to optimiser steps."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.grpo import GRPOConfig
-from rlnn_core.learners.env_learner import mean_metrics
-from rlnn_core.learners.grpo_recipe import Recipe
-from rlnn_core.lm.packing import Packed
-from rlnn_core.lm.replica import Replica, Sequences
-from rlnn_core.lm.trainer import Trainer
+from rlnn_core.dataflow.worker import Batch
+from rlnn_core.learners.grpo_recipe import recipe
+from rlnn_core.lm.role import LanguageRole
 from rlnn_core.maths.kl import reference_kl_penalty
 from rlnn_core.maths.reductions import aggregate, loss_denominator
 from rlnn_core.maths.sampler import sampler_weights
 from rlnn_core.maths.token_scores import high_entropy_mask
 from rlnn_core.networks.outputs import require_loss
-from rlnn_core.records import Loss, Trajectory
-from rlnn_core.runtime import Module
+from rlnn_core.records import Loss, Trajectory, mean_numbers
 
 
 class GRPOUpdate:
-    def __init__(self, replica: Replica, config: GRPOConfig, recipe: Recipe) -> None:
-        self._replica, self._config, self._recipe = replica, config, recipe
-        self.trainer = Trainer(replica, self._objective)
+    """The interface of the graph's training call."""
 
-    def __call__(
-        self,
-        sequences: Sequences,
-        rewards: HostArray,
-        group_ids: HostArray,
-        tables: dict[str, HostArray],
-        learning_rate: float,
-    ) -> dict[str, float]:
-        """`tables` may hold `ref_log_probs`, and `sampler_log_probs` to correct for."""
-        config, mask = self._config, sequences.mask()
-        tables = {**tables, "advantages": self._advantages(rewards, group_ids, mask)}
+    def __init__(self, model: LanguageRole, **parts: Any) -> None:
+        self._model, self._replica = model, model.replica
+        self._config = cast(GRPOConfig, model.config)
+        self._recipe = recipe(self._config, model.replica.runtime.engine, **parts)
+
+    def __call__(self, batch: Batch) -> dict[str, float]:
+        config, sequences = self._config, self._model.sequences(batch["input_ids"])
+        mask, score = (
+            sequences.mask(),
+            partial(self._replica.score, ranks=self._replica.runtime.ranks),
+        )
+        group_ids = np.array([reply.prompt.group for reply in batch["input_ids"]])
+        tables = {
+            "advantages": self._advantages(sequences.on_last_tokens(batch["rew"]), group_ids, mask)
+        }
+        for name, key in (("sampler_log_probs", "sampler_logp"), ("ref_log_probs", "reflogp")):
+            if key in batch and batch[key][0] is not None:
+                tables[name] = sequences.table(batch[key])
         if config.entropy_filter.enabled:
-            tables["old_log_probs"], entropy = self._replica.score(sequences, entropy=True)
+            tables["old_log_probs"], entropy = score(sequences, entropy=True)
             quantile = config.entropy_filter.top_entropy_quantile
             tables["weights"] = high_entropy_mask(entropy, mask, quantile=quantile)
         elif config.num_iterations > 1:
-            (tables["old_log_probs"],) = self._replica.score(sequences)
+            (tables["old_log_probs"],) = score(sequences)
         has_signal = tables["advantages"].any(axis=1)
-        rows = np.flatnonzero(has_signal | (not self._recipe.skips_idle_rows)).tolist()
-        numbers = {"denominator": self._denominator(mask), "tokens": max(1, int(mask[rows].sum()))}
-        history = [
-            self.trainer.step(sequences, rows, tables, numbers, learning_rate)
-            for _ in range(config.num_iterations)
-        ]
+        trained: Any = has_signal | (not self._recipe.skips_idle_rows)
+        pieces = [[row for row in piece if trained[row]] for piece in batch.pieces]
+        numbers = {
+            "denominator": self._denominator(mask),
+            "tokens": max(1, int(mask[trained].sum())),
+        }
+        step = partial(
+            self._model.trainer.step, self._objective, sequences, pieces, tables, numbers
+        )
+        history = [step(batch.context["learning_rate"]) for _ in range(config.num_iterations)]
         idle = {"policy_reward": 0.0, "kl": 0.0}
-        return {**idle, **mean_metrics(history), "signal_fraction": float(has_signal.mean())}
+        return {**idle, **mean_numbers(history), "signal_fraction": float(has_signal.mean())}
 
-    def _advantages(self, rewards: HostArray, group_ids: HostArray, mask: HostArray) -> HostArray:
-        """Each reward sits on its row's last token. rlnn's own estimator works on the host."""
+    def _advantages(
+        self, token_rewards: HostArray, group_ids: HostArray, mask: HostArray
+    ) -> HostArray:
+        """rlnn's own estimator works on the host."""
         estimator, runtime = self._recipe.estimator, self._replica.runtime
-        token_rewards = np.zeros(mask.shape)
-        token_rewards[np.arange(len(mask)), mask.sum(axis=1) - 1] = rewards
         if getattr(estimator, "engine", runtime.engine).owns(mask):
             estimate = estimator(Trajectory(token_rewards, mask=mask, group_ids=group_ids))
             return np.asarray(estimate.advantages, np.float32)
@@ -67,7 +74,7 @@ class GRPOUpdate:
     def _denominator(self, mask: HostArray) -> float:
         """Of the whole update, with the rows that are skipped."""
         if self._config.aggregation == "dr_grpo":
-            return len(mask) * self._config.max_completion_length
+            return float(len(mask) * self._config.max_completion_length)
         return float(self._count(mask))
 
     def _count(self, mask: Array) -> Any:
@@ -75,10 +82,9 @@ class GRPOUpdate:
         return 1 if reduce == "sum" else loss_denominator(mask, reduce=reduce)
 
     def _objective(
-        self, model: Module, packed: Packed, tables: dict[str, Array], numbers: dict[str, Array]
+        self, log_probs: Array, mask: Array, tables: dict[str, Array], numbers: dict[str, Array]
     ) -> Loss[Array]:
-        engine, recipe, mask = self._replica.runtime.engine, self._recipe, packed.mask
-        log_probs = self._replica.log_probs(model, packed)
+        engine, recipe = self._replica.runtime.engine, self._recipe
         old = tables.get("old_log_probs", engine.stop_gradient(log_probs))
         weights, means = tables.get("weights"), {}
         if (drawn := tables.get("sampler_log_probs")) is not None:

@@ -17,13 +17,13 @@ from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ConfigError,
 from rlnn_core.learners.learner import Callback, Counters, Learner, Record
 from rlnn_core.lm.model_folder import find_model, longest_sequence, read_config
 from rlnn_core.lm.packing import Tokens
-from rlnn_core.lm.protocols import Completions, Sampling, Tokenizer
-from rlnn_core.lm.tokenizer import HubTokenizer
+from rlnn_core.lm.protocols import Tokenizer
+from rlnn_core.lm.tokenizer import HubTokenizer, reply_text
 from rlnn_core.storage.files import Location, writing
 from rlnn_core.storage.state import Stateful
 from rlnn_core.text.examples import Example, Prompt, Source, read_examples, report
 from rlnn_core.text.plan import Plan
-from rlnn_core.text.rewards import RewardFunction, Sample, TrainerState
+from rlnn_core.text.rewards import RewardFunction, TrainerState
 from rlnn_core.text.task import Task
 
 _GENERATION = "generation_config.json"
@@ -50,7 +50,7 @@ class LanguageLearner(Learner):
         """All that can be wrong with the data is found here, before a model is loaded."""
         self._configure(config)
         config = self.config
-        self.runtime = self.engine.runtime(device)
+        self._start_runtime(device)
         self._task = data if isinstance(data, Task) else Task.read(config, data, eval_data, rewards)
         if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
             raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
@@ -72,13 +72,6 @@ class LanguageLearner(Learner):
         self.updates = 0
         self.batch_steps = 0
         """Batches of `batch_size` prompts so far, which the settings call steps."""
-        self._sampling = Sampling(
-            config.max_new_tokens,
-            tuple(tokenizer.stop_ids),
-            config.temperature,
-            config.top_k or None,
-            config.top_p,
-        )
 
     @property
     def steps(self) -> int:
@@ -88,7 +81,7 @@ class LanguageLearner(Learner):
     def learn(self, steps: int | None = None, *, callbacks: Sequence[Callback] = ()) -> Self:
         """Train until `steps` updates in all, by default as many as the settings give."""
         self._total = self._plan.total if steps is None else checks.whole_number("steps", steps)
-        while self.updates < self._total and not self._stopping:
+        while self.updates < self._total and not self._stops():
             record = self.step()
             for callback in callbacks:
                 callback(self, record)
@@ -130,7 +123,10 @@ class LanguageLearner(Learner):
             raise ArgumentTypeError("prompts must be a list; put the one prompt in brackets")
         examples = read_examples([{"prompt": prompt} for prompt in prompts], "prompts", None, None)
         tokens = self._tokenized(examples)
-        return [self._text(ids) for ids in self._greedy([tokens[x.key] for x in examples])]
+        return [
+            reply_text(self.tokenizer, ids)
+            for ids in self._greedy([tokens[x.key] for x in examples])
+        ]
 
     def export(self, path: Location) -> None:
         """Write the model and its tokenizer as a folder that transformers and mlx-lm load."""
@@ -157,6 +153,7 @@ class LanguageLearner(Learner):
             _log.warning("the data or its held-out share has changed since %s was saved", path)
         return notes
 
+    @abstractmethod
     def close(self) -> None:
         """Release any workers."""
 
@@ -164,10 +161,10 @@ class LanguageLearner(Learner):
     def _round(self, examples: Sequence[Example], uniform: HostArray, rate: float) -> Record: ...
 
     @abstractmethod
-    def _generate(
-        self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
-    ) -> Completions:
-        """From the model being trained, as it is."""
+    def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def _judged(self, examples: Sequence[Example], replies: Sequence[Tokens]) -> float: ...
 
     @abstractmethod
     def _export_model(self, folder: Path) -> None: ...
@@ -178,14 +175,6 @@ class LanguageLearner(Learner):
     def _about(self) -> dict[str, Any]:
         return {**super()._about(), "data": self._task.fingerprint()}
 
-    def _samples(self, examples: Sequence[Example], completions: Sequence[Tokens]) -> list[Sample]:
-        pairs = zip(examples, completions, strict=True)
-        return [Sample(example, self._text(ids), list(ids)) for example, ids in pairs]
-
-    def _text(self, token_ids: Tokens) -> str:
-        stopped = bool(token_ids) and token_ids[-1] in self._sampling.stop_ids
-        return self.tokenizer.decode(token_ids[:-1] if stopped else token_ids)
-
     def _trainer_state(self) -> TrainerState:
         return TrainerState(self.updates, self._total)
 
@@ -193,12 +182,7 @@ class LanguageLearner(Learner):
         # Like lengths share a batch, and so less padding.
         examples = sorted(examples, key=lambda example: len(self._tokens[example.key]))
         replies = self._greedy([self._tokens[example.key] for example in examples])
-        return self._task.rewards.accuracy(self._samples(examples, replies), self._trainer_state())
-
-    def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]:
-        sampling = Sampling(self.config.eval_max_new_tokens, self._sampling.stop_ids, 0.0)
-        unused = np.zeros((len(prompts), sampling.max_new_tokens), np.float32)
-        return self._generate(prompts, sampling, unused).token_ids
+        return self._judged(examples, replies)
 
     def _some(self, examples: Sequence[Example], count: int, draw: int) -> list[Example]:
         order = np.random.default_rng([self.config.seed, 4, draw]).permutation(len(examples))

@@ -12,6 +12,7 @@ from rlnn_core.arrays import Array
 from rlnn_core.blocks.bound import Bound
 from rlnn_core.config.settings import Settings
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
+from rlnn_core.runtime import Runtime
 from rlnn_core.storage.checkpoint import Checkpoint, open_checkpoint, write_checkpoint
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful, nested, part_of, require_layout
@@ -30,6 +31,7 @@ class Learner(Bound, ABC):
     _structural: ClassVar[tuple[str, ...]] = ()
     """The settings that give stored arrays their meaning, and so may not change on loading."""
     config: Any
+    runtime: Runtime
     _stopping = False
 
     @property
@@ -50,7 +52,7 @@ class Learner(Bound, ABC):
             json.dumps(about)
         except (TypeError, ValueError) as error:
             raise ArgumentTypeError(f"notes must hold only JSON values: {error}") from None
-        write_checkpoint(path, about, self._state())
+        self.runtime.ranks.first(lambda: write_checkpoint(path, about, self._state()))
 
     def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
         """Go on from a checkpoint, and return its notes. If it does not fit, nothing changes.
@@ -96,6 +98,16 @@ class Learner(Bound, ABC):
         if not isinstance(self.config, self._config_type):
             wanted = self._config_type.__name__
             raise ArgumentTypeError(f"config must be a {wanted}, got {type(config).__name__}")
+
+    def _start_runtime(self, device: str | None) -> None:
+        runtime = self.engine.runtime(device)
+        self.runtime = (
+            runtime.parallel() if getattr(self.config, "data_parallel", False) else runtime
+        )
+
+    def _stops(self) -> bool:
+        """If one rank is asked to, all do."""
+        return any(self.runtime.ranks.gather(self._stopping))
 
     def _floats(self, metrics: Mapping[str, Array]) -> dict[str, float]:
         return {name: float(self.engine.to_numpy(x)) for name, x in metrics.items()}

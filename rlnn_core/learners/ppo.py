@@ -17,7 +17,7 @@ from rlnn_core.data.rollout import Rollout
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.learners.batches import checked_rollout
 from rlnn_core.learners.configs import PPOConfig
-from rlnn_core.learners.env_learner import EnvLearner, mean_metrics
+from rlnn_core.learners.env_learner import EnvLearner
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.maths.whitening import whiten
 from rlnn_core.networks.actor_critic import ActorCritic
@@ -25,7 +25,7 @@ from rlnn_core.networks.network import stage
 from rlnn_core.networks.protocols import PPOStepConfig
 from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
-from rlnn_core.records import Trajectory
+from rlnn_core.records import Trajectory, mean_numbers
 from rlnn_core.runtime import Adam, Module
 from rlnn_core.storage.state import Stateful, nested
 from rlnn_core.trees import map_leaves
@@ -90,6 +90,7 @@ class PPO(EnvLearner):
             policy_loss=policy_loss,
             value_loss=value_loss or bind(ClippedValueLoss, self.engine)(value_clip),
             device=device,
+            data_parallel=config.data_parallel,
         )
         if actor is not None:
             self._modules.probe("actor", lambda x: network._policy(x)[0], decode.size)
@@ -143,7 +144,7 @@ class PPO(EnvLearner):
             if config.target_kl is not None and self._drift(history[-1]) > config.target_kl:
                 break
         self.updates += 1
-        metrics = mean_metrics([self._floats(step) for step in history])
+        metrics = mean_numbers([self._floats(step) for step in history])
         self._require_finite({name: metrics[name] for name in ("loss", "grad_norm")})
         trained = {
             k: self.runtime.weights(getattr(self, k), trained=True) for k in ("actor", "critic")
@@ -195,10 +196,20 @@ class PPO(EnvLearner):
         config, minibatch = self.config, map_leaves(lambda x: None if x is None else x[rows], batch)
         if config.whiten_advantages:
             minibatch = minibatch._replace(advantages=whiten(minibatch.advantages, minibatch.mask))
+        if self.runtime.ranks.size > 1:
+            minibatch = self._own_rows(minibatch)
         settings = PPOStepConfig(
             config.clip_eps, config.value_coef, config.entropy_coef, config.max_grad_norm
         )
         return network.ppo_step(**minibatch._asdict(), config=settings._replace(**scheduled))
+
+    def _own_rows(self, minibatch: _Batch) -> _Batch:
+        """A rank with none takes one that is masked, since it must still join in the step."""
+        own = self.runtime.ranks.share([1] * len(minibatch.returns))
+        rows = own if own.stop > own.start else slice(0, 1)
+        part: _Batch = map_leaves(lambda x: None if x is None else x[rows], minibatch)
+        mask = self.engine.xp.ones_like(part.returns) > 0 if part.mask is None else part.mask
+        return part._replace(mask=mask if rows is own else self.engine.xp.zeros_like(mask))
 
     def _end_episodes(self) -> None:
         self._scale_rewards.end_episodes()

@@ -16,10 +16,11 @@ from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, EnvError
 from rlnn_core.learners.batches import checked_rollout, checked_transitions
 from rlnn_core.learners.configs import ReplayConfig
-from rlnn_core.learners.env_learner import EnvLearner, mean_metrics
+from rlnn_core.learners.env_learner import EnvLearner
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.networks.critics import ContinuousQFunction
 from rlnn_core.protocols import ValueLoss
+from rlnn_core.records import mean_numbers
 from rlnn_core.runtime import Adam, Module
 from rlnn_core.storage.state import Stateful
 
@@ -108,7 +109,7 @@ class ReplayLearner(EnvLearner):
         if self.steps < self.config.learning_starts or not self._replay:
             return {}
         rounds = range(self.config.gradient_steps)
-        return mean_metrics([self.update(progress=progress) for _ in rounds])
+        return mean_numbers([self.update(progress=progress) for _ in rounds])
 
     def _remember(self, rollout: Rollout) -> None:
         self._replay.add(rollout)

@@ -78,6 +78,7 @@ class Generator:
         return padded([rows.tolist()], (1, self._shapes.rows(len(rows))), np.int32)[0]  # type: ignore[no-any-return]
 
     def _start(self, sampling: Sampling, model: Module, packed: Packed, uniform: Array) -> Any:
+        packed = self._runtime.split(packed)
         hidden, state = prompt_states(
             self._runtime.engine, model, packed, sampling.max_new_tokens - 1
         )
@@ -86,7 +87,7 @@ class Generator:
     def _advance(
         self, sampling: Sampling, model: Module, token_ids: Array, state: Any, uniform: Array
     ) -> Any:
-        hidden, state = model.extend(token_ids, state)
+        hidden, state = model.extend(self._runtime.split(token_ids), state)
         return self._draw(sampling, model, hidden[:, 0], uniform), state
 
     def _select(self, model: Module, state: Any, rows: Array) -> Any:

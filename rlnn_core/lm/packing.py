@@ -1,7 +1,7 @@
 """Prompts and completions as padded arrays in which each distinct prompt appears once."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Shapes(NamedTuple):
 EXACT = Shapes()
 
 
-def padded(rows: Sequence[Sequence[float]], shape: tuple[int, int], dtype: type) -> HostArray:
+def padded(rows: Sequence[Any], shape: tuple[int, int], dtype: type) -> HostArray:
     table: HostArray = np.zeros(shape, dtype)
     for index, row in enumerate(rows):
         table[index, : len(row)] = row

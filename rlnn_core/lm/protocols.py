@@ -36,6 +36,8 @@ class LanguageModel(Protocol):
 class LoadOptions(NamedTuple):
     lora: LoRAConfig
     bfloat16: bool
+    headless: bool = False
+    """Only hidden states are wanted, as of a classifier."""
 
 
 @runtime_checkable

@@ -14,6 +14,8 @@ from rlnn_core.lm.generation import Generator
 from rlnn_core.lm.packing import Packed, Shapes, Tokens
 from rlnn_core.lm.protocols import LanguageModel
 from rlnn_core.maths.linear_scores import linear_log_probs
+from rlnn_core.nn.mlp import MLP
+from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime import Module, Runtime
 
 
@@ -30,15 +32,40 @@ class Sequences(NamedTuple):
     def mask(self) -> HostArray:
         return np.arange(self.width) < np.array(list(map(len, self.completions)), int)[:, None]
 
+    def table(self, rows: Sequence[Any]) -> HostArray:
+        """From each row's values for its tokens, or one value for them all."""
+        pairs = zip(rows, map(len, self.completions), strict=True)
+        spread = [
+            np.full(length, row) if np.ndim(row) == 0 else row[:length] for row, length in pairs
+        ]
+        return packing.padded(spread, (len(rows), self.width), np.float32)
+
+    def on_last_tokens(self, rewards: Sequence[float]) -> HostArray:
+        table = np.zeros((len(rewards), self.width))
+        table[np.arange(len(rewards)), [len(tokens) - 1 for tokens in self.completions]] = rewards
+        return table
+
+    def share(self, rows: Sequence[int], ranks: Ranks) -> Sequence[int]:
+        """One rank's part of `rows`, by tokens."""
+        return rows[ranks.share([len(self.completions[row]) for row in rows])]
+
 
 class Replica:
-    def __init__(self, runtime: Runtime, model: Module, config: LanguageConfig) -> None:
+    """Its output for a token is the log-probability, or for a `critic` the value before it."""
+
+    def __init__(
+        self, runtime: Runtime, model: Module, config: LanguageConfig, *, critic: bool = False
+    ) -> None:
         if not isinstance(model, LanguageModel):
             raise ArgumentTypeError(
                 f"model must have prefill, extend, select and head, got {type(model).__name__}"
             )
         self.runtime, self.config = runtime, config
         self.model = runtime.adopt(model, "model")
+        self.modules = [self.model]
+        if critic:
+            head = MLP((model.head()[0].shape[1], 1), output_gain=0.0)
+            self.modules.append(runtime.module(head, head.init(np.random.default_rng(0))))
         self.compiled = runtime.compiles and config.use_compile
         # A model with a static cache compiles its own layers, whatever `use_compile` says.
         bucketed = self.compiled or getattr(model, "static_cache", False)
@@ -47,18 +74,23 @@ class Replica:
         self.generate = Generator(
             runtime, self.model, config.sample_batch_size, config.max_prompt_length
         )
-        self._staged: Callable[..., Any] = cache(
-            lambda fn, *settings: runtime.stage(
-                partial(fn, *settings), self.model, compiled=self.compiled
+        self._staged: Callable[[bool], Any] = cache(
+            lambda entropy: runtime.stage(
+                partial(self._scores, entropy), *self.modules, compiled=self.compiled
             )
         )
 
-    def log_probs(self, model: Module, packed: Packed, **options: Any) -> Any:
-        """Under the settings that completions are sampled at, so that a ratio starts at 1."""
-        config, (weight, bias) = self.config, model.head()
+    def outputs(self, modules: Sequence[Module], packed: Packed, **options: Any) -> Any:
+        """Log-probs are under the settings of sampling, so that a ratio starts at 1."""
+        config, xp, (model, *value_head) = self.config, self.runtime.engine.xp, modules
+        packed = self.runtime.split(packed)
+        hidden = packing.completion_hidden(self.runtime.engine, model, packed)
+        if value_head:
+            return value_head[0](xp.astype(hidden, xp.float32))[..., 0]
+        weight, bias = model.head()
         options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
         return linear_log_probs(
-            packing.completion_hidden(self.runtime.engine, model, packed),
+            hidden,
             weight,
             packed.token_ids,
             packed.mask,
@@ -68,20 +100,19 @@ class Replica:
             **options,
         )
 
-    def score(self, sequences: Sequences, *, entropy: bool = False) -> list[HostArray]:
-        """Tables of log-probabilities, and of entropies if asked, with no gradient."""
-        return self.tables(self._staged(self._scores, entropy), sequences, 1 + entropy)
-
-    def tables(
-        self, fn: Callable[[Packed], Sequence[Array]], sequences: Sequences, count: int
+    def score(
+        self, sequences: Sequences, *, entropy: bool = False, ranks: Ranks = ALONE
     ) -> list[HostArray]:
+        """Tables of outputs, and of entropies if asked, with no gradient. `ranks` share it out."""
         rows, width = len(sequences.prompts), sequences.width
-        tables = [np.zeros((rows, width), np.float32) for _ in range(count)]
-        for part, packed, _ in self.micro_batches(sequences, range(rows), {}):
-            for table, output in zip(tables, fn(packed), strict=True):
+        tables = np.zeros((1 + entropy, rows, width), np.float32)
+        for part, packed, _ in self.micro_batches(
+            sequences, sequences.share(range(rows), ranks), {}
+        ):
+            for table, output in zip(tables, self._staged(entropy)(packed), strict=True):
                 values = self.runtime.engine.to_numpy(output)[: len(part), :width]
                 table[part, : values.shape[1]] = values
-        return tables
+        return list(np.where(sequences.mask(), np.sum(ranks.gather(tables), axis=0), 0))
 
     def micro_batches(
         self, sequences: Sequences, rows: Sequence[int], tables: Mapping[str, HostArray]
@@ -100,11 +131,12 @@ class Replica:
             }
             yield part, packed, cut
 
-    def _scores(self, entropy: bool, model: Module, packed: Packed) -> list[Array]:
+    def _scores(self, entropy: bool, *arguments: Any) -> list[Array]:
+        *modules, packed = arguments
         if not entropy:
-            return [self.log_probs(model, packed)]
+            return [self.outputs(modules, packed)]
         if self.config.top_k == 0 and self.config.top_p == 1:
-            return list(self.log_probs(model, packed, entropy=True))
+            return list(self.outputs(modules, packed, entropy=True))
         # Over the whole vocabulary: truncated, every confident token would tie at 0.
-        whole = self.log_probs(model, packed, entropy=True, top_k=None, top_p=1.0)
-        return [self.log_probs(model, packed), whole.entropy]
+        whole = self.outputs(modules, packed, entropy=True, top_k=None, top_p=1.0)
+        return [self.outputs(modules, packed), whole.entropy]

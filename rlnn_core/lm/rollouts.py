@@ -25,35 +25,34 @@ class Rollouts:
         if quantize and not self._quantize:
             name = replica.runtime.engine.name
             _log.warning("quantize_for_rollouts does not apply to this model on %s", name)
-        self._source, self._refreshed = replica, -1
+        self._source, self._refreshed = replica, (-1, -1)
 
     def __call__(
-        self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray, step: int
+        self,
+        prompts: Sequence[Tokens],
+        sampling: Sampling,
+        uniform: HostArray,
+        step: int,
+        loads: int,
     ) -> Completions:
         if self._sampler is not None:
             given = self._sampler(self._replica.model, prompts, sampling, uniform)
             return _checked(given, len(prompts), self._replica.model.head()[0].shape[0])
-        if self._quantize and step // _REFRESH_STEPS != self._refreshed:
-            copy, own = self.lighter(self._replica.model), self._replica
+        if self._quantize and (loads, step // _REFRESH_STEPS) != self._refreshed:
+            copy, own = lighter(self._replica.model), self._replica
             self._source = own if copy is own.model else Replica(own.runtime, copy, own.config)
-            self._refreshed = step // _REFRESH_STEPS
+            self._refreshed = loads, step // _REFRESH_STEPS
         completions = self._source.generate(prompts, sampling, uniform)
         return Completions(completions.token_ids) if self._source is self._replica else completions
 
-    def lighter(self, model: Module) -> Module:
-        """`model` in 4 bits if that is asked for and can be done, and otherwise as it is."""
-        try:
-            return model.quantized() if self._quantize else model
-        except (ValueError, RuntimeError) as error:
-            self._quantize = False
-            _log.warning(
-                "quantize_for_rollouts is off, as this model cannot be quantised: %s", error
-            )
-            return model
 
-    def forget(self) -> None:
-        """The model's weights have been replaced."""
-        self._source, self._refreshed = self._replica, -1
+def lighter(model: Module) -> Module:
+    """`model` in 4 bits if that can be done, and otherwise as it is."""
+    try:
+        return model.quantized() if hasattr(model, "quantized") else model
+    except (ValueError, RuntimeError) as error:
+        _log.warning("this model cannot be quantised, and is used as it is: %s", error)
+        return model
 
 
 def _checked(given: object, count: int, vocabulary: int) -> Completions:

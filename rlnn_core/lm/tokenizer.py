@@ -7,6 +7,7 @@ from typing import Any
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import ModelError, require_extra
 from rlnn_core.lm.model_folder import read_json
+from rlnn_core.lm.protocols import Tokenizer
 from rlnn_core.text.examples import Prompt
 
 
@@ -34,12 +35,22 @@ class HubTokenizer:
             return list(
                 self._inner.encode(f"{self._system}\n\n{prompt}" if self._system else prompt)
             )
+        return self._chat(prompt, [])
+
+    def encode_with_reply(self, prompt: Prompt, reply: str) -> list[int]:
+        if isinstance(prompt, str) and not self._wraps:
+            return self.encode(prompt + reply)
+        return self._chat(prompt, [{"role": "assistant", "content": reply}])
+
+    def _chat(self, prompt: Prompt, reply: list[dict[str, str]]) -> list[int]:
         if not self._inner.chat_template:
             raise ValueError("it is a chat, and this model's tokenizer has no chat template")
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system}, *messages]
-        text = self._inner.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        text = self._inner.apply_chat_template(
+            [*messages, *reply], add_generation_prompt=not reply, tokenize=False
+        )
         return list(self._inner.encode(text, add_special_tokens=False))
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -47,3 +58,8 @@ class HubTokenizer:
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)
+
+
+def reply_text(tokenizer: Tokenizer, token_ids: Sequence[int]) -> str:
+    stopped = bool(token_ids) and token_ids[-1] in tokenizer.stop_ids
+    return tokenizer.decode(token_ids[:-1] if stopped else token_ids)

@@ -12,7 +12,7 @@ from rlnn_core.blocks.policy_losses import ClippedPolicyLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.maths.distributions import Categorical, Gaussian
-from rlnn_core.maths.reductions import aggregate
+from rlnn_core.maths.reductions import aggregate, never_zero
 from rlnn_core.networks import outputs
 from rlnn_core.networks.network import Network
 from rlnn_core.networks.protocols import Evaluation, PPOStepConfig, Sample
@@ -35,7 +35,8 @@ class ActorCritic(Network):
 
     The actor returns logits if `discrete`, and otherwise (mean, log_std), or the two side by side.
     The critic returns [batch] or [batch, 1]. `policy_loss` and `value_loss` replace the clipped
-    ones, and then keep their own ε.
+    ones, and then keep their own ε. With `data_parallel`, each rank's step takes its own rows, and
+    is that of all their rows together.
     """
 
     actor: Module
@@ -53,6 +54,7 @@ class ActorCritic(Network):
         value_loss: ValueLoss | None = None,
         seed: int = 0,
         device: str | None = None,
+        data_parallel: bool = False,
     ) -> None:
         super().__init__(
             {"actor": actor, "critic": critic},
@@ -61,6 +63,7 @@ class ActorCritic(Network):
             adam=adam,
             seed=seed,
             device=device,
+            data_parallel=data_parallel,
         )
         if adam is not None and adam.max_grad_norm < math.inf:
             raise ArgumentValueError("set max_grad_norm in each step's PPOStepConfig, not in adam")
@@ -139,10 +142,23 @@ class ActorCritic(Network):
         return Evaluation(policy.log_prob(actions), policy.entropy(), self._value(observations))
 
     def _ppo_step(self, config: dict[str, Any], **batch: Array) -> dict[str, Any]:
-        loss, grad_norm = self._minimize(
-            lambda network: network._loss(config, **batch), config["max_grad_norm"]
-        )
-        return {"loss": loss.value, "grad_norm": grad_norm, **loss.metrics}
+        xp, runtime, batch = self.engine.xp, self._runtime, self._runtime.split(batch)
+        if runtime.ranks.size == 1:
+            loss, grad_norm = self._minimize(
+                lambda net: net._loss(config, **batch), config["max_grad_norm"]
+            )
+            return {"loss": loss.value, "grad_norm": grad_norm, **loss.metrics}
+        rows = aggregate(xp.ones_like(batch["returns"]), batch["mask"], reduce="sum")
+        share = rows / never_zero(xp, runtime.total(rows))
+
+        def own_share(network: ActorCritic) -> Loss[Array]:
+            value, metrics = network._loss(config, **batch)
+            return Loss(value * share, {"loss": value, **metrics})
+
+        loss, grad_norm = self._minimize(own_share, config["max_grad_norm"])
+        # Through the norm, so that a lazy framework sums in one order on every rank.
+        totals = runtime.total(xp.stack(list(loss.metrics.values())) * share + 0 * grad_norm)
+        return {"grad_norm": grad_norm, **dict(zip(loss.metrics, totals, strict=True))}
 
     def _loss(self, config: dict[str, Any], mask: Array, **batch: Array) -> Loss[Array]:
         now = self._evaluate(batch["observations"], batch["actions"])

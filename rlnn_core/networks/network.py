@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -37,11 +38,15 @@ class Network(Bound):
         adam: Adam | None,
         seed: int = 0,
         device: str | None,
+        data_parallel: bool = False,
     ) -> None:
         if not isinstance(adam, Adam | None):
             raise ArgumentTypeError(f"adam must be an Adam(...), got {adam!r}")
-        self._runtime = runtime = self.engine.runtime(device)
+        runtime = self.engine.runtime(device)
+        self._runtime = runtime = runtime.parallel() if data_parallel else runtime
         modules = {name: runtime.adopt(module, name) for name, module in trained.items()}
+        for module in modules.values() if runtime.ranks.size > 1 else ():
+            runtime.set_weights(module, runtime.ranks.first(partial(runtime.weights, module)))
         self._identities = set().union(*map(runtime.identities, modules.values()))
         if not self._identities:
             raise ArgumentValueError(f"{' and '.join(modules)} has no weight that trains")

@@ -11,7 +11,7 @@ from rlnn_core.errors import CheckpointError, DivergedError, require_extra
 from rlnn_core.storage.files import replace_file, require_version
 
 FORMAT_VERSION = 1
-_DTYPES = {"BOOL": "?"} | {
+_DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
 }
 
@@ -51,14 +51,14 @@ def read_tensors(
             version = (file.metadata() or {}).get("format_version", "")
             number = int(version) if version.isdecimal() else None
             require_version(path, number, FORMAT_VERSION, CheckpointError)
-        return {name: x for name, x in _mapped(path) if wanted(name)}
+        return {name: x for name, x in mapped(path) if wanted(name)}
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
     except (SafetensorError, KeyError) as error:
         raise CheckpointError(f"{path} is cut short, or is not safetensors: {error}") from error
 
 
-def _mapped(path: Path) -> Iterator[tuple[str, HostArray]]:
+def mapped(path: Path) -> Iterator[tuple[str, HostArray]]:
     content = np.asarray(np.memmap(path, np.uint8, "c"))
     start = 8 + int(content[:8].view("<u8")[0])
     for name, entry in json.loads(content[8:start].tobytes()).items():

@@ -23,6 +23,7 @@ RewardFunction: TypeAlias = Callable[..., Any]
 
 _COMPARISONS = {"numeric": answers.same_number, "exact_match": answers.same_text}
 _BUILT_IN = (*_COMPARISONS, "format")
+_MODEL = "reward_model"
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
 
 
@@ -69,7 +70,9 @@ class Rewards:
         self._columns = dict.fromkeys(name for example in examples for name in example.columns)
         self._has_answers = any(example.answer is not None for example in examples)
         self._functions: dict[str, RewardFunction | str] = {}
-        for each in chosen or [_suited_to(examples)]:
+        self.model: Callable[[Sequence[Sample]], list[float]]
+        """Set by whoever loads the `reward_model`."""
+        for each in chosen or ([] if config.reward_model else [_suited_to(examples)]):
             found = each if callable(each) or each in _BUILT_IN else _find(each)
             name = (
                 found
@@ -80,6 +83,8 @@ class Rewards:
                 name if name not in self._functions else f"{name}_{len(self.names)}"
             ] = found
             self._check(name, found, examples)
+        if config.reward_model:
+            self._functions[_MODEL] = _MODEL
         self._weights = config.reward_weights or None
         if self._weights and len(self._weights) != len(self.names):
             raise ConfigError(
@@ -136,6 +141,8 @@ class Rewards:
 
     def _scores(self, name: str, samples: Sequence[Sample], state: TrainerState) -> list[float]:
         function = self._functions[name]
+        if function == _MODEL:
+            return self.model(samples)
         if function == "format":
             return [float(bool(self._pattern.fullmatch(each.text.strip()))) for each in samples]
         if isinstance(function, str):

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.run import RunConfig
+from rlnn_core.config.token_ppo import TokenPPOConfig
 from rlnn_core.train import env_config
 
 
@@ -13,10 +14,12 @@ class Algorithm(NamedTuple):
 
 
 _ENV_JOB = "rlnn_core.train.env_job:EnvJob"
+_LANGUAGE_JOB = "rlnn_core.train.language_job:LanguageJob"
 ALGORITHMS = {
     "ppo": Algorithm(env_config.PPORunConfig, _ENV_JOB),
     "sac": Algorithm(env_config.SACRunConfig, _ENV_JOB),
     "td3": Algorithm(env_config.TD3RunConfig, _ENV_JOB),
     "dqn": Algorithm(env_config.DQNRunConfig, _ENV_JOB),
-    "grpo": Algorithm(GRPOConfig, "rlnn_core.train.language_job:LanguageJob"),
+    "grpo": Algorithm(GRPOConfig, _LANGUAGE_JOB),
+    "token-ppo": Algorithm(TokenPPOConfig, _LANGUAGE_JOB),
 }

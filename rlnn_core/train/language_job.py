@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -12,6 +13,7 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.learners.grpo import GRPO
 from rlnn_core.learners.language_learner import LanguageLearner
 from rlnn_core.learners.learner import Record
+from rlnn_core.learners.token_ppo import TokenPPO
 from rlnn_core.storage.files import writing
 from rlnn_core.text.plan import Plan
 from rlnn_core.text.task import ADDITION, Task
@@ -19,6 +21,7 @@ from rlnn_core.train.job import Job, crossed
 from rlnn_core.train.terminal import TERMINAL
 
 MODEL = "model"
+_LEARNERS = {learner.algorithm: learner for learner in (GRPO, TokenPPO)}
 _SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
 
 
@@ -36,9 +39,10 @@ class LanguageJob(Job):
 
     def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> LanguageLearner:
         config = self.config
-        if not training:
+        if not training and self.algorithm == GRPO.algorithm:
             config = replace(config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=False)
-        return bind(GRPO, engine)(config, data=self._read, device=device)  # type: ignore[arg-type]
+        learner: Any = bind(_LEARNERS[self.algorithm], engine)
+        return learner(config, data=self._read, device=device)  # type: ignore[no-any-return]
 
     def begin(self, learner: LanguageLearner) -> None:
         self._batch_steps = (learner.batch_steps, learner.batch_steps)
@@ -101,7 +105,10 @@ def _anchored(config: LanguageConfig) -> LanguageConfig:
         source, _, name = reference.rpartition(":")
         return f"{anchored(source)}:{name}" if source.endswith(".py") else reference
 
-    paths = {name: anchored(getattr(config, name)) for name in ("data", "eval_data", "model_name")}
+    paths = {
+        name: anchored(getattr(config, name))
+        for name in ("data", "eval_data", "model_name", "reward_model")
+    }
     functions = {
         key: tuple(map(anchored_function, getattr(config, key))) for key in ("rewards", "callbacks")
     }

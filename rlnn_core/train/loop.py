@@ -8,8 +8,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from rlnn_core.errors import DivergedError, RewardError
+from rlnn_core.errors import DivergedError, RewardError, WorkerError
 from rlnn_core.learners.learner import Callback, Record
+from rlnn_core.ranks import Ranks
 from rlnn_core.train.job import Job
 from rlnn_core.train.log import Log
 from rlnn_core.train.run_folder import CONFIG, LOG, SUMMARY, RunFolder
@@ -29,6 +30,7 @@ class Loop:
         notes: Mapping[str, Any],
     ) -> None:
         self._job, self._learner, self._folder, self._callbacks = job, learner, folder, callbacks
+        self._ranks: Ranks = learner.runtime.ranks
         self._seconds: float = notes.get("train_seconds", 0.0)
         self._initial_score: float | None = notes.get("initial_score")
         self._logged_steps, self._clock = learner.steps, 0.0
@@ -50,27 +52,28 @@ class Loop:
             with stopping_gently(learner.stop) as signals:
                 self._learn()
                 self._save()
-        except DivergedError as error:
+        except (DivergedError, WorkerError) as error:
             kept = self._folder.checkpoints()
             last = f"The last good checkpoint is {kept[-1]}" if kept else "Nothing was saved yet"
-            raise DivergedError(f"{error}. {last}") from error
+            raise type(error)(f"{error}. {last}") from error
         except RewardError as error:  # It comes before an update, so the weights are sound.
             self._save()
             raise RewardError(f"{error}. The run is saved: mend that, and {resume}") from error
-        if signals:
+        if signals := max(self._ranks.gather(signals)):
             print(
                 f"rlnn: saved at {job.unit} {learner.steps}; {resume}",
                 file=TERMINAL.err,
             )
             return _KILLED_BY_SIGNAL + signals[0]
-        job.export(learner, path)
+        self._ranks.first(lambda: job.export(learner, path))
         self._summarise(job.score(learner))
         return 0
 
     def _learn(self) -> None:
         job, learner, path = self._job, self._learner, self._folder.path
-        board = path / "tensorboard" if job.config.tensorboard else None
-        log = Log(path / LOG if job.keeps_log() else None, board, learner.steps)
+        writes = self._ranks.rank == 0
+        board = path / "tensorboard" if job.config.tensorboard and writes else None
+        log = Log(path / LOG if job.keeps_log() and writes else None, board, learner.steps)
         job.begin(learner)
         done = min(learner.steps, job.total)
         bar = tqdm(
@@ -103,14 +106,19 @@ class Loop:
     def _save(self) -> None:
         """The folder takes on a resume's settings only now that they have trained without fault."""
         job, learner, folder = self._job, self._learner, self._folder
-        if learner.steps != self._saved_steps:
+        if is_new := learner.steps != self._saved_steps:
             notes = {"train_seconds": self._seconds, "initial_score": self._initial_score}
             path = folder.checkpoint_path(job.checkpoint_number(learner))
             learner.save(path, notes={**notes, "total": job.total})
             self._saved_steps = learner.steps
-            (folder.path / SUMMARY).unlink(missing_ok=True)
-            folder.prune(job.config.keep_checkpoints)
-        folder.save(CONFIG, job.resolved())
+
+        def tidy() -> None:
+            if is_new:
+                (folder.path / SUMMARY).unlink(missing_ok=True)
+                folder.prune(job.config.keep_checkpoints)
+            folder.save(CONFIG, job.resolved())
+
+        self._ranks.first(tidy)
 
     def _summarise(self, final_score: float) -> None:
         job, config, steps = self._job, self._job.config, self._learner.steps
@@ -125,7 +133,7 @@ class Loop:
             "initial_score": self._initial_score,
             "final_score": final_score,
         }
-        self._folder.save(SUMMARY, summary)
+        self._ranks.first(lambda: self._folder.save(SUMMARY, summary))
         print(
             f"{job.describe(final_score)}, from {self._initial_score:.4g}, "
             f"after {steps} {job.unit}s in {self._seconds:.1f} s",

@@ -2,7 +2,7 @@
 
 import logging
 import pkgutil
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from rlnn_core.config.references import find_function
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import CheckpointError, ConfigError, require_extra
 from rlnn_core.learners.learner import Callback
+from rlnn_core.ranks import is_follower, launcher
 from rlnn_core.storage.checkpoint import open_checkpoint
 from rlnn_core.train import hardware
 from rlnn_core.train.algorithms import ALGORITHMS
 from rlnn_core.train.job import Job
 from rlnn_core.train.loop import Loop
 from rlnn_core.train.run_folder import SUMMARY, RunFolder, require_unused
+from rlnn_core.train.terminal import TERMINAL
 
 _log = logging.getLogger("rlnn")
 
@@ -29,14 +31,15 @@ def train(algorithm: str, config: RunConfig, out: Path | None) -> int:
     if out is None and (out := job.default_folder()) is not None:
         require_unused(out)
     with closing(_build(job)) as learner:
-        folder = RunFolder.create(out, f"{algorithm}-{job.task}", job.resolved())
-        with folder.locked():
+        name = f"{algorithm}-{job.task}"
+        folder = learner.runtime.ranks.first(lambda: RunFolder.create(out, name, job.resolved()))
+        with _locked(folder):
             return Loop(job, learner, folder, callbacks, {}).run()
 
 
 def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
     """Go on from the latest checkpoint, or from the start if the run never reached one."""
-    with folder.locked():
+    with _locked(folder):
         latest = _latest(folder)
         if latest is None and (folder.path / SUMMARY).exists():
             raise CheckpointError(f"{folder.path} holds no checkpoint to resume from")
@@ -63,13 +66,26 @@ def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
             _load(learner, folder, replay=False)
         elif not job.load_exported(learner, folder.path):
             raise CheckpointError(f"{folder.path} holds no checkpoint")
-        print(f"{latest or folder.path}, with {job.config.backend} on {job.config.device}")
-        print(job.describe(job.score(learner)))
+        print(
+            f"{latest or folder.path}, with {job.config.backend} on {job.config.device}",
+            file=TERMINAL.out,
+        )
+        print(job.describe(job.score(learner)), file=TERMINAL.out)
 
 
 def _job(algorithm: str, config: RunConfig) -> Job:
+    if (launched := launcher()) is not None:
+        if not hasattr(config, "data_parallel") or config.backend not in (None, launched[0]):
+            raise ConfigError(
+                f"this launcher runs ppo, grpo or token-ppo with --backend {launched[0]}"
+            )
+        config = replace(config, backend=launched[0], data_parallel=True)  # type: ignore[call-arg]
     job: Job = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(algorithm, config)
     return job
+
+
+def _locked(folder: RunFolder) -> AbstractContextManager[None]:
+    return nullcontext() if is_follower() else folder.locked()
 
 
 def _callbacks(config: RunConfig) -> list[Callback]:

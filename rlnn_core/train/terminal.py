@@ -5,6 +5,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from rlnn_core.ranks import is_follower
+
 
 class _Forgiving:
     def __init__(self, name: str) -> None:
@@ -14,6 +16,8 @@ class _Forgiving:
         return getattr(getattr(sys, self._name), attribute)
 
     def write(self, text: str) -> None:
+        if is_follower():
+            return
         stream = getattr(sys, self._name)
         try:
             stream.write(text)

@@ -1,0 +1,218 @@
+"""One call on one model, and its place in a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Self, TypeAlias
+
+from rlnn_core import checks
+from rlnn_core.errors import GraphError
+
+
+@dataclass(frozen=True, order=True)
+class ModelName:
+    """Replicas of one role are copies of the same weights."""
+
+    role: str
+    replica_id: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.role}/{self.replica_id}"
+
+
+class ModelInterfaceType(Enum):
+    GENERATE = "generate"
+    INFERENCE = "inference"
+    TRAIN_STEP = "train_step"
+    EVALUATE = "evaluate"
+
+
+@dataclass
+class ModelInterfaceAbstraction:
+    """The name of what a call runs, which is looked up only by an executor, and its keywords."""
+
+    type_: str
+    args: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MicroBatchSpec:
+    """At least `n_mbs` pieces, each of at most `max_tokens_per_mb` tokens or of one sequence."""
+
+    n_mbs: int = 1
+    max_tokens_per_mb: float = 10**12
+
+    def __post_init__(self) -> None:
+        checks.whole_number("n_mbs", self.n_mbs, least=1)
+        checks.number("max_tokens_per_mb", self.max_tokens_per_mb, checks.POSITIVE_LIMIT)
+
+
+@dataclass(frozen=True)
+class ParamReallocHook:
+    """target ← eta · source + (1 − eta) · target. The side left out is the call's own model."""
+
+    source: ModelName | str | None = None
+    target: ModelName | str | None = None
+    eta: float = 1.0
+
+
+@dataclass(frozen=True)
+class OffloadHook:
+    """Moves the call's model off the accelerator until its next call."""
+
+
+Hook: TypeAlias = ParamReallocHook | OffloadHook
+
+
+class _Flag(int):
+    """A truth value that may also be called, as AReaL's programs do."""
+
+    def __call__(self) -> bool:
+        return bool(self)
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+
+class _Calls(list["ModelCall"]):
+    """A list that may also be called, as AReaL's programs do."""
+
+    def __call__(self) -> Self:
+        return self
+
+
+def as_model_name(name: ModelName | str) -> ModelName:
+    if not isinstance(name, ModelName | str):
+        raise GraphError(f"a model's name must be a ModelName or a role, got {name!r}")
+    return ModelName(name) if isinstance(name, str) else name
+
+
+@dataclass
+class ModelCall:
+    """`input_keys` and `output_keys` alone make the edges. Remaps rename keys for the interface.
+
+    The properties from `is_src` on need `build_graph` to have been given this call.
+    """
+
+    name: str
+    n_seqs: int
+    interface_type: ModelInterfaceType
+    interface_impl: ModelInterfaceAbstraction
+    model_name: Any
+    """A `ModelName`, or a role, which means its replica 0."""
+    input_keys: Sequence[str] = ()
+    input_key_remap: Mapping[str, str] = field(default_factory=dict)
+    """From the graph's key to the interface's."""
+    output_keys: Sequence[str] = ()
+    output_key_remap: Mapping[str, str] = field(default_factory=dict)
+    """From the interface's key to the graph's."""
+    mb_spec: MicroBatchSpec = field(default_factory=MicroBatchSpec)
+    min_n_seqs_per_pass: float = 1
+    log_return_value: bool = False
+    _G: Any = field(default=None, repr=False, compare=False)
+    _pre_hooks: list[Hook] = field(default_factory=list, repr=False)
+    _post_hooks: list[Hook] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        checks.whole_number(f"n_seqs of {self.name}", self.n_seqs, least=1)
+        self.model_name = as_model_name(self.model_name)
+        if not isinstance(self.interface_type, ModelInterfaceType):
+            kinds = tuple(kind.value for kind in ModelInterfaceType)
+            checks.choice(f"interface_type of {self.name}", self.interface_type, kinds)
+            self.interface_type = ModelInterfaceType(self.interface_type)
+        for side in ("input_keys", "output_keys"):
+            if isinstance(keys := getattr(self, side), str):
+                raise GraphError(f"{side} of {self.name} must be a list; write [{keys!r}]")
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def add_pre_hook(self, hook: Hook) -> None:
+        if isinstance(hook, OffloadHook):
+            raise GraphError(
+                f"{self.name} cannot offload its model before it runs; add a post-hook"
+            )
+        self._pre_hooks.append(self._checked(hook))
+
+    def add_post_hook(self, hook: Hook) -> None:
+        self._post_hooks.append(self._checked(hook))
+
+    @property
+    def role(self) -> str:
+        return str(self.model_name.role)
+
+    @property
+    def is_generate(self) -> _Flag:
+        return _Flag(self.interface_type is ModelInterfaceType.GENERATE)
+
+    @property
+    def is_inference(self) -> _Flag:
+        return _Flag(self.interface_type is ModelInterfaceType.INFERENCE)
+
+    @property
+    def is_train(self) -> _Flag:
+        return _Flag(self.interface_type is ModelInterfaceType.TRAIN_STEP)
+
+    @property
+    def is_src(self) -> bool:
+        return not self.parents
+
+    @property
+    def is_dst(self) -> bool:
+        return not self.children
+
+    @property
+    def parents(self) -> list[ModelCall]:
+        """In the order in which `input_keys` first uses them."""
+        return self._calls(self._graph().predecessors(self.name))
+
+    @property
+    def children(self) -> list[ModelCall]:
+        """In the order of the list of calls."""
+        return self._calls(self._graph().successors(self.name))
+
+    @property
+    def all_successors(self) -> _Calls:
+        """Depth first."""
+        from networkx import dfs_preorder_nodes
+
+        return _Calls(self._calls(dfs_preorder_nodes(self._graph(), self.name))[1:])
+
+    @property
+    def is_dst_of_model_role(self) -> bool:
+        """Whether no later call uses any replica of this one's role."""
+        return all(call.role != self.role for call in self.all_successors)
+
+    @property
+    def data_producers(self) -> dict[str, ModelName]:
+        """For the whole graph."""
+        return dict(self._graph().graph["data_producers"])
+
+    @property
+    def data_consumers(self) -> dict[str, list[ModelName]]:
+        """For the whole graph, with the dataset's keys."""
+        return {key: list(names) for key, names in self._graph().graph["data_consumers"].items()}
+
+    def _graph(self) -> Any:
+        if self._G is None:
+            raise GraphError(f"{self.name} is in no graph yet; pass it to build_graph")
+        return self._G
+
+    def _calls(self, names: Any) -> list[ModelCall]:
+        return [self._G.nodes[name]["object"] for name in names]
+
+    def _checked(self, hook: Hook) -> Hook:
+        if isinstance(hook, ParamReallocHook):
+            checks.number("eta", hook.eta, checks.UNIT)
+            if (hook.source is None) == (hook.target is None):
+                raise GraphError(
+                    f"a ParamReallocHook of {self.name} needs a source or a target, not both"
+                )
+        elif not isinstance(hook, OffloadHook):
+            raise GraphError(f"a hook of {self.name} must be a ParamReallocHook or an OffloadHook")
+        return hook
+
+
+MFCDef = ModelCall

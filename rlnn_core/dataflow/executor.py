@@ -1,0 +1,221 @@
+"""Running a graph. The order of work is fixed here, so every executor gives the same result."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+from rlnn_core.config.references import find_function
+from rlnn_core.dataflow.calls import Hook, ModelCall, ModelName, ParamReallocHook, as_model_name
+from rlnn_core.dataflow.graph import build_graph
+from rlnn_core.dataflow.worker import Interface, Part, Worker, detached
+from rlnn_core.errors import GraphError, suggestion
+from rlnn_core.ranks import ALONE, Ranks
+from rlnn_core.records import mean_numbers
+
+_log = logging.getLogger("rlnn")
+
+
+class Step(NamedTuple):
+    data: dict[str, list[Any]]
+    """The dataset's keys, and every call's outputs."""
+    stats: dict[str, dict[str, float]]
+    """The numbers that each call returned, as their mean over its repeats."""
+    seconds: dict[str, float]
+
+
+class Executor:
+    """Runs a graph in this process, where all replicas of a role are one object.
+
+    `models` gives, for each role, a function that makes its model. Hooks need a model's `weights`
+    and `set_weights`, or its `offload` and `onload`. An interface's `type_` is a key of
+    `interfaces`, or `module:function`. With `ranks`, calls that do not train are split over them.
+    """
+
+    def __init__(
+        self,
+        calls: Iterable[ModelCall],
+        models: Mapping[str, Callable[[], Any]],
+        *,
+        interfaces: Mapping[str, Interface] | None = None,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        from networkx import lexicographical_topological_sort
+
+        calls = list(calls)
+        self.graph = graph = build_graph(calls)
+        # Training goes last where it may, so that a role's other calls see one set of weights.
+        turn = {call.name: (bool(call.is_train), index) for index, call in enumerate(calls)}
+        order = lexicographical_topological_sort(graph, key=turn.__getitem__)
+        self._calls: list[ModelCall] = [graph.nodes[name]["object"] for name in order]
+        self._primary: dict[str, ModelName] = {
+            call.role: call.model_name for call in reversed(calls)
+        }
+        self._primary |= {call.role: call.model_name for call in reversed(calls) if call.is_train}
+        self.changing = self._check(models, ranks)
+        """The roles whose weights a training call or a hook changes."""
+        self._stale: set[ModelName] = set()
+        self._workers: dict[ModelName, Any] = {}
+        own: dict[ModelName, list[Any]] = {name: [] for name in self._primary.values()}
+        for call in calls:
+            entry = detached(call), _interface(call, interfaces or {})
+            own.setdefault(self._home(call), []).append(entry)
+        self._start({name: (models[name.role], its, ranks) for name, its in own.items()})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def run(self, data: Mapping[str, Sequence[Any]], **context: Any) -> Step:
+        """One step. Each call takes all of `data`'s sequences, `n_seqs` at a time and in order."""
+        given = Part(range(self._count(data)), {key: list(x) for key, x in data.items()}, {}, 0.0)
+        dataset, chores = self._put(given), list[Any]()
+        parts: dict[str, list[tuple[range, Any]]] = {}
+        for call in self._calls:
+            home, parts[call.name] = self._home(call), []
+            for start in given.rows[:: call.n_seqs]:
+                rows = given.rows[start : start + call.n_seqs]
+                needed = [x for p in call.parents for span, x in parts[p.name] if _meet(span, rows)]
+                chores += self._hooks(call, call._pre_hooks) + self._refresh(home)
+                result = self._submit(home, "run", call.name, rows, context, dataset, *needed)
+                parts[call.name].append((rows, result))
+                if call.is_train:
+                    self._changed(call.role)
+                chores += self._hooks(call, call._post_hooks)
+        done = iter(self._wait([*(x for own in parts.values() for _, x in own), *chores]))
+        return self._summary(
+            given, {name: [next(done) for _ in own] for name, own in parts.items()}
+        )
+
+    def ask(self, role: str, method: str, *arguments: Any, changes: bool = False) -> Any:
+        """Call a method of the role's training replica. Say if that `changes` its weights."""
+        if role not in self._primary:
+            raise GraphError(f"no call uses the role {role!r}; {suggestion(role, self._primary)}")
+        if changes:
+            self._changed(role)
+        return self._wait([self._submit(self._primary[role], "invoke", method, *arguments)])[0]
+
+    def close(self) -> None:
+        self._workers.clear()
+
+    def _home(self, call: ModelCall) -> ModelName:
+        return self._primary[call.role]
+
+    def _start(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+        for name, setup in setups.items():
+            self._workers[name] = Worker()
+            self._workers[name].start(*setup)
+
+    def _put(self, value: Any) -> Any:
+        return value
+
+    def _submit(self, name: ModelName, method: str, *arguments: Any) -> Any:
+        """The result, or what stands for it as an argument until `_wait`."""
+        return getattr(self._worker(name), method)(*arguments)
+
+    def _wait(self, results: list[Any]) -> list[Any]:
+        return results
+
+    def _worker(self, name: ModelName) -> Any:
+        if name not in self._workers:
+            raise GraphError("this executor is closed")
+        return self._workers[name]
+
+    def _check(self, models: Mapping[str, Any], ranks: Ranks) -> list[str]:
+        changing = [call.role for call in self._calls if call.is_train]
+        for call in self._calls:
+            if call.is_train and call.model_name != self._primary[call.role]:
+                raise GraphError(
+                    f"{call.name} trains {call.model_name}, but {self._primary[call.role]} "
+                    "trains too"
+                )
+            least = call.min_n_seqs_per_pass * call.mb_spec.n_mbs * ranks.size
+            if call.n_seqs < least:
+                raise GraphError(
+                    f"{call.name} has n_seqs={call.n_seqs}, but its passes and ranks need {least:g}"
+                )
+            roles = [call.role]
+            for hook in (*call._pre_hooks, *call._post_hooks):
+                if isinstance(hook, ParamReallocHook):
+                    roles += (sides := _sides(call, hook))
+                    changing.append(sides[1])
+            for role in roles:
+                if role not in models:
+                    raise GraphError(
+                        f"{call.name} needs a model for {role!r}; {suggestion(role, models)}"
+                    )
+                self._primary.setdefault(role, ModelName(role))
+        return list(dict.fromkeys(changing))
+
+    def _count(self, data: Mapping[str, Sequence[Any]]) -> int:
+        for key in self.graph.graph["dataset_keys"]:
+            if key not in data:
+                users = ", ".join(call.name for call in self._calls if key in call.input_keys)
+                raise GraphError(
+                    f"no call gives {key!r} to {users}, and the data has only {list(data)}"
+                )
+        if doubled := [key for key in data if key in self.graph.graph["data_producers"]]:
+            raise GraphError(f"the data has {doubled[0]!r}, which a call gives too")
+        lengths = {key: len(values) for key, values in data.items()}
+        if len(set(lengths.values())) != 1 or 0 in lengths.values():
+            raise GraphError(
+                f"the data needs one value for each sequence under each key, got {lengths}"
+            )
+        return max(lengths.values())
+
+    def _hooks(self, call: ModelCall, hooks: Sequence[Hook]) -> list[Any]:
+        chores = []
+        for hook in hooks:
+            if not isinstance(hook, ParamReallocHook):
+                chores.append(self._submit(self._home(call), "offload"))
+                continue
+            source, target = _sides(call, hook)
+            if source != target:  # Replicas of one role are kept equal anyway.
+                chores.append(self._send(source, self._primary[target], hook.eta))
+                self._changed(target)
+        return chores
+
+    def _send(self, role: str, target: ModelName, eta: float) -> Any:
+        weights = self._submit(self._primary[role], "invoke", "weights")
+        return self._submit(target, "take_weights", weights, eta)
+
+    def _changed(self, role: str) -> None:
+        self._stale |= {name for name in self._workers if name.role == role} - {self._primary[role]}
+
+    def _refresh(self, name: ModelName) -> list[Any]:
+        if name not in self._stale:
+            return []
+        self._stale.remove(name)
+        return [self._send(name.role, name, 1.0)]
+
+    def _summary(self, given: Part, parts: Mapping[str, list[Part]]) -> Step:
+        step = Step(given.values, {}, {})
+        for call in self._calls:
+            own = parts[call.name]
+            step.data.update(
+                {k: [x for part in own for x in part.values[k]] for k in call.output_keys}
+            )
+            step.stats[call.name] = mean_numbers([part.stats for part in own])
+            step.seconds[call.name] = sum(part.seconds for part in own)
+            if call.log_return_value:
+                _log.warning("%s returned %s", call.name, step.stats[call.name])
+        return step
+
+
+def _interface(call: ModelCall, interfaces: Mapping[str, Interface]) -> Interface:
+    name = call.interface_impl.type_
+    if name in interfaces:
+        return interfaces[name]
+    if ":" not in name:
+        hint = suggestion(name, [*interfaces, "module:function"])
+        raise GraphError(f"{call.name} has the unknown interface {name!r}; {hint}")
+    return find_function(f"the interface of {call.name}", name)
+
+
+def _sides(call: ModelCall, hook: ParamReallocHook) -> list[str]:
+    return [as_model_name(side or call.model_name).role for side in (hook.source, hook.target)]
+
+
+def _meet(first: range, second: range) -> bool:
+    return first.start < second.stop and second.start < first.stop

@@ -1,0 +1,141 @@
+"""Running a graph on Ray."""
+
+import math
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from rlnn_core import checks
+from rlnn_core.dataflow.calls import ModelCall, ModelName
+from rlnn_core.dataflow.executor import Executor
+from rlnn_core.dataflow.worker import Interface, Worker
+from rlnn_core.errors import RlnnError, WorkerError, require_extra
+
+_RESTARTS = 2
+_PLACEMENT_SECONDS = 300
+
+
+class _Actor(Worker):
+    """Built in its constructor, which is all that Ray runs again on a restart."""
+
+    def __init__(self, *setup: Any) -> None:
+        self._setup = setup
+
+    def placed(self) -> None:
+        pass
+
+    def do(self, method: str, *arguments: Any) -> Any:
+        if self._setup:
+            self.start(*self._setup)
+            self._setup = ()
+        return getattr(self, method)(*arguments) if method else None
+
+
+class RayExecutor(Executor):
+    """Each replica is a Ray actor, so independent calls overlap, and each takes `cpus` and `gpus`.
+
+    A role's other replicas get its training replica's `weights()` before they next run. Ray
+    restarts a replica whose weights never change; the death of any other is a `WorkerError`.
+
+    Unless Ray is already running, it is started for this machine alone. `address` joins a cluster.
+    """
+
+    def __init__(
+        self,
+        calls: Iterable[ModelCall],
+        models: Mapping[str, Callable[[], Any]],
+        *,
+        interfaces: Mapping[str, Interface] | None = None,
+        address: str | None = None,
+        cpus: float = 1,
+        gpus: float = 0,
+    ) -> None:
+        require_extra("ray", "ray")
+        self._address, self._owns_ray = address, False
+        self._needs = {
+            "CPU": checks.number("cpus", cpus, checks.NON_NEGATIVE),
+            "GPU": checks.number("gpus", gpus, checks.NON_NEGATIVE),
+        }
+        super().__init__(calls, models, interfaces=interfaces)
+
+    def close(self) -> None:
+        import ray
+
+        for actor in self._workers.values() if ray.is_initialized() else ():
+            ray.kill(actor)
+        super().close()
+        if self._owns_ray:
+            self._owns_ray = False
+            ray.shutdown()
+
+    def _home(self, call: ModelCall) -> ModelName:
+        home: ModelName = call.model_name
+        return home
+
+    def _start(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+        try:
+            self._connect(len(setups))
+            self._place(setups)
+            self._wait([self._submit(name, "") for name in setups])
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self, replicas: int) -> None:
+        import ray
+
+        from rlnn_core.dataflow.local_ray import start_local
+
+        totals = {kind: math.ceil(replicas * each) for kind, each in self._needs.items()}
+        if not ray.is_initialized():
+            self._owns_ray, on_term = True, signal.getsignal(signal.SIGTERM)
+            try:
+                if self._address is None:
+                    start_local(totals["CPU"], totals["GPU"])
+                else:
+                    ray.init(self._address)
+            except (ConnectionError, ValueError) as error:
+                raise WorkerError(f"cannot start or join Ray: {error}") from error
+            if signal.getsignal(signal.SIGTERM) is not on_term:
+                signal.signal(signal.SIGTERM, on_term)
+
+    def _place(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+        import ray
+
+        remote: Any = ray.remote(_Actor)
+        for name, setup in setups.items():
+            restarts = 0 if name.role in self.changing else _RESTARTS
+            self._workers[name] = remote.options(
+                num_cpus=self._needs["CPU"],
+                num_gpus=self._needs["GPU"],
+                max_restarts=restarts,
+                max_task_retries=restarts,
+            ).remote(*setup)
+        placed = [actor.placed.remote() for actor in self._workers.values()]
+        if ray.wait(placed, num_returns=len(placed), timeout=_PLACEMENT_SECONDS)[1]:
+            raise WorkerError(
+                f"Ray found no room in {_PLACEMENT_SECONDS} s for {len(placed)} replicas of "
+                f"{self._needs} each; it has {ray.cluster_resources()}"
+            )
+
+    def _put(self, value: Any) -> Any:
+        import ray
+
+        return ray.put(value)
+
+    def _submit(self, name: ModelName, method: str, *arguments: Any) -> Any:
+        return self._worker(name).do.remote(method, *arguments)
+
+    def _wait(self, results: list[Any]) -> list[Any]:
+        import ray
+
+        try:
+            return list(ray.get(results))
+        except ray.exceptions.RayError as error:
+            cause = getattr(error, "cause", None)
+            if isinstance(cause, RlnnError):
+                raise cause from error
+            if isinstance(cause, Exception) and not isinstance(cause, ray.exceptions.RayError):
+                raise
+            detail = " ".join(str(cause or error).split())
+            raise WorkerError(f"a Ray worker died, and its state with it: {detail:.400}") from error

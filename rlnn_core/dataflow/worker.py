@@ -1,0 +1,168 @@
+"""One replica of a model, and the calls that it runs. Every executor uses this same one."""
+
+import inspect
+import time
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import replace
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rlnn_core import checks
+from rlnn_core.dataflow.calls import MicroBatchSpec, ModelCall
+from rlnn_core.errors import GraphError
+from rlnn_core.ranks import ALONE, Ranks
+from rlnn_core.records import mean_numbers
+
+Interface: TypeAlias = Callable[..., Any]
+"""`fn(model, batch, **args)`, or a class made once as `cls(model, **args)` and called with batches.
+
+It returns a dict: a list with a value for each sequence under each output key, and any numbers.
+"""
+
+
+class Batch(dict[str, list[Any]]):
+    """Under each key, a value for each sequence."""
+
+    def __init__(
+        self, values: Mapping[str, list[Any]], pieces: Sequence[range], context: Mapping[str, Any]
+    ) -> None:
+        super().__init__(values)
+        self.pieces = pieces
+        """The micro-batches of a training call, whose gradients make one step."""
+        self.context = context
+        """The keywords that the step was run with."""
+
+    def keeping(self, wanted: Sequence[bool]) -> "Batch":
+        """Only the `wanted` sequences, in the same pieces."""
+        before = np.cumsum([0, *wanted]).tolist()
+        values = {key: list(compress(x, wanted)) for key, x in self.items()}
+        return Batch(
+            values, [range(before[p.start], before[p.stop]) for p in self.pieces], self.context
+        )
+
+
+class Part(NamedTuple):
+    """Values for a run of the step's sequences."""
+
+    rows: range
+    values: dict[str, list[Any]]
+    stats: dict[str, float]
+    seconds: float
+
+
+class Worker:
+    def start(
+        self,
+        make_model: Callable[[], Any],
+        calls: Sequence[tuple[ModelCall, Interface]],
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.model, self._ranks, self._offloaded = make_model(), ranks, False
+        self._calls = {call.name: (call, self._bound(call, fn)) for call, fn in calls}
+
+    def run(self, name: str, rows: range, context: Mapping[str, Any], *inputs: Part) -> Part:
+        start, (call, _) = time.perf_counter(), self._calls[name]
+        self._onload()
+        values = {call.input_key_remap.get(k, k): _joined(inputs, k, rows) for k in call.input_keys}
+        sizes = [max([1, *(_tokens(x[i]) for x in values.values())]) for i in range(len(rows))]
+        if call.is_train:
+            pieces = _pieces(range(len(rows)), sizes, call.mb_spec)
+            results = [self._call(name, Batch(values, pieces, context), len(rows))]
+        else:
+            own = range(len(rows))[
+                self._ranks.share([1] * len(rows) if call.is_generate else sizes)
+            ]
+            work = partial(
+                self._in_pieces, name, values, _pieces(own, sizes, call.mb_spec), context
+            )
+            results = [result for of_rank in self._ranks.each(work) for result in of_rank]
+        outputs = {key: [x for result in results for x in result[key]] for key in call.output_keys}
+        return Part(rows, outputs, mean_numbers(results), time.perf_counter() - start)
+
+    def invoke(self, method: str, *arguments: Any) -> Any:
+        if not hasattr(self.model, method):
+            raise GraphError(
+                f"{type(self.model).__name__} has no {method}(), which this graph needs"
+            )
+        self._onload()
+        return getattr(self.model, method)(*arguments)
+
+    def take_weights(self, weights: Mapping[str, Any], eta: float) -> None:
+        if eta != 1:
+            own = self.invoke("weights")
+            weights = {name: eta * x + (1 - eta) * own[name] for name, x in weights.items()}
+        self.invoke("set_weights", weights)
+
+    def offload(self) -> None:
+        self.invoke("offload")
+        self._offloaded = True
+
+    def _onload(self) -> None:
+        if self._offloaded:
+            self._offloaded = False
+            self.invoke("onload")
+
+    def _bound(self, call: ModelCall, fn: Any) -> Any:
+        args = call.interface_impl.args
+        return fn(self.model, **args) if inspect.isclass(fn) else partial(fn, self.model, **args)
+
+    def _in_pieces(
+        self, name: str, values: Mapping[str, list[Any]], pieces: list[range], context: Any
+    ) -> list[dict[str, Any]]:
+        def cut(piece: range) -> Batch:
+            own = {key: x[piece.start : piece.stop] for key, x in values.items()}
+            return Batch(own, [range(len(piece))], context)
+
+        return [self._call(name, cut(piece), len(piece)) for piece in pieces]
+
+    def _call(self, name: str, batch: Batch, count: int) -> dict[str, Any]:
+        call, fn = self._calls[name]
+        if not isinstance(returned := fn(batch), Mapping | None):
+            raise GraphError(f"{name} must return a dict, got {type(returned).__name__}")
+        result = {call.output_key_remap.get(key, key): x for key, x in (returned or {}).items()}
+        for key in call.output_keys:
+            if not isinstance(result.get(key), Sized) or len(result[key]) != count:
+                raise GraphError(
+                    f"{name} must return {count} values under {key!r}, one for each sequence; "
+                    f"it returned the keys {list(result)}"
+                )
+        return {
+            key: x for key, x in result.items() if key in call.output_keys or checks.is_number(x)
+        }
+
+
+def detached(call: ModelCall) -> ModelCall:
+    """Without its graph, which a worker has no use for."""
+    return replace(call, _G=None)
+
+
+def _joined(parts: Sequence[Part], key: str, rows: range) -> list[Any]:
+    held = {
+        row: x
+        for part in parts
+        if key in part.values
+        for row, x in zip(part.rows, part.values[key], strict=True)
+    }
+    return [held[row] for row in rows]
+
+
+def _tokens(value: Any) -> int:
+    is_scalar = isinstance(value, str | Mapping) or getattr(value, "ndim", 1) == 0
+    return len(value) if isinstance(value, Sized) and not is_scalar else 1
+
+
+def _pieces(rows: range, sizes: Sequence[int], spec: MicroBatchSpec) -> list[range]:
+    pieces = []
+    for even in np.array_split(rows, spec.n_mbs):
+        start, total = None, 0
+        for row in even.tolist():
+            if start is not None and total + sizes[row] > spec.max_tokens_per_mb:
+                pieces.append(range(start, row))
+                start, total = None, 0
+            start, total = row if start is None else start, total + sizes[row]
+        if start is not None:
+            pieces.append(range(start, int(even[-1]) + 1))
+    return pieces
