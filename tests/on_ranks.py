@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from small_learners import make
-from tiny_models import grpo, sevens
+from tiny_models import grpo, sevens, token_ppo
 
 from rlnn_core import EntropyFilterConfig, high_entropy_mask, whiten
 from rlnn_core.cli.main import main
@@ -23,6 +23,12 @@ def one_row_with_signal(completions):
     return [1.0] + [0.0] * (len(completions) - 1)
 
 
+def against_the_best(completions):
+    """Right only if a rank is given whole groups."""
+    groups = np.reshape(sevens(completions), (-1, 3))
+    return (groups - groups.max(axis=1, keepdims=True)).ravel()
+
+
 def results(rl, folder, parallel):
     # The last minibatch of 3 steps is one row, which leaves a rank with none.
     settings = {"num_envs": 3, "rollout_steps": 1, "minibatch_size": 2, "epochs": 2}
@@ -32,7 +38,7 @@ def results(rl, folder, parallel):
     found |= {f"ppo.{name}": x for name, x in ppo.weights().items()}
     settings = {"num_generations": 3, "learning_rate": 1e-4, "data_parallel": parallel}
     filtered = {"entropy_filter": EntropyFilterConfig(True, 0.5), "advantage": "whitened"}
-    agent = grpo(rl, folder, {**settings, **filtered}, rewards=[sevens])
+    agent = grpo(rl, folder, {**settings, **filtered}, rewards=[against_the_best])
     records = [agent.step()]
     found |= {f"grpo.{name}": x for name, x in moments(agent).items()}
     single = {**settings, "batch_size": 1, "num_generations": 1, "advantage": "mean"}
@@ -45,6 +51,9 @@ def results(rl, folder, parallel):
     )
     records.append(lone.step())
     found |= {f"lone.{name}": x for name, x in moments(lone).items()}
+    with_critic = token_ppo(rl, folder, settings)
+    records.append(with_critic.step())
+    found |= {f"token_ppo.{name}": x for name, x in moments(with_critic).items()}
     names = ("loss", "grad_norm", "reward_mean", "completion_length")
     return {**found, "grpo_metrics": [[x[k] for k in names] for x in records]}, agent
 
@@ -78,5 +87,6 @@ if __name__ == "__main__":
         shard_cases(ranks)
         flags = ["--env", "CartPole-v1", "--steps", "64", "rollout_steps=4", "eval_episodes=1"]
         assert main(["train", "ppo", *flags, "--out", "run"]) == 0
+        agent.export("exported")
         assert main(["resume", "run", "--steps", "96"]) == 0
     np.savez(f"rank{ranks.rank}.npz", **found)

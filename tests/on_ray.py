@@ -41,6 +41,7 @@ def deaths(executor):
     os.kill(executor.ask("fixed", "pid"), signal.SIGKILL)
     assert len(executor.run(DATA).data["again"]) == 4
     print("a fixed replica restarts")
+    assert executor._restarting() == set()
     os.kill(executor.ask("net", "pid"), signal.SIGKILL)
     with pytest.raises(WorkerError, match="worker died"):
         executor.run(DATA)

@@ -153,6 +153,8 @@ MISTAKES = {
     "must be a list": lambda: call("a", input_keys="prompt"),
     "cannot offload": lambda: hooked(OffloadHook(), before=True),
     "a source or a target": lambda: hooked(ParamReallocHook("net", "ema")),
+    "a role of its own": lambda: run(hooked(ParamReallocHook(target=ModelName("net", 1), eta=0.5))),
+    "two inputs one name": lambda: call("a", input_keys=["x", "y"], input_key_remap={"y": "x"}),
     "needs a model for 'nett'": lambda: run(hooked(ParamReallocHook("nett"))),
     "passes and ranks need 5": lambda: run(call("a", mb_spec=MicroBatchSpec(5))),
     "must return 4 values under 'z'": lambda: run(
@@ -173,18 +175,23 @@ def test_n_seqs_remaps_and_repeats():
     with Executor([training(n_seqs=2), first], MODELS) as executor:
         step = executor.run(DATA, rate=0.5)
         assert step.data == {**DATA, "scaled": [2, 6, 8, 0]}
-        assert step.stats == {"a": {"rows": 2}, "train": {"pieces": 1, "rate": 0.5}}
+        assert step.stats == {
+            "a": {"rows": (3 * 3 + 1 * 1) / 4},
+            "train": {"pieces": 1, "rate": 0.5},
+        }
         assert executor.ask("net", "report")[0] == 1 - 0.5 - 0.5
     assert min(step.seconds[name] for name in ("a", "train")) > 0
 
 
 @pytest.mark.parametrize(
-    ("spec", "pieces"), [((1, 7), 1), ((2,), 2), ((1, 4), 2), ((2, 3), 3), ((1, 1), 4)]
+    ("spec", "pieces"),
+    [((1, 7), [4]), ((2,), [2, 2]), ((1, 4), [2, 2]), ((2, 3), [1, 1, 2]), ((1, 1), [1] * 4)],
 )
 def test_micro_batches(spec, pieces):
     spec = MicroBatchSpec(*spec)
     step = run(scaling("a", "tokens", "scaled", mb_spec=spec), training(mb_spec=MicroBatchSpec(3)))
-    assert (step.data["scaled"], step.stats["a"]["rows"]) == ([1, 3, 4, 0], 4 / pieces)
+    assert step.data["scaled"] == [1, 3, 4, 0]
+    assert step.stats["a"]["rows"] == sum(size * size for size in pieces) / 4
     assert step.stats["train"]["pieces"] == 3
 
 
@@ -205,3 +212,10 @@ def test_the_command_draws_a_graph(name, tmp_path, capsys):
     assert main(["graph", name, "--png", str(tmp_path / "a.png")]) == 0
     assert "actorTrain (actor/1, train_step)" in capsys.readouterr().out
     assert matplotlib.image.imread(tmp_path / "a.png")[..., :3].std() > 0.05
+
+
+def test_a_late_hook_is_refused():
+    executor = Executor([node := scaling("a", "tokens", "scaled")], MODELS)
+    node.add_post_hook(ParamReallocHook(target="ema"))
+    with pytest.raises(GraphError, match="add it before"):
+        executor.run(DATA)

@@ -1,6 +1,7 @@
 """`rlnn graph`."""
 
 import argparse
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from rlnn_core.errors import GraphError, suggestion
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("graph", help="list or draw an algorithm's model calls")
-    parser.add_argument("name", help="grpo, token-ppo, or file.py:function for your own")
+    parser.add_argument("name", help="grpo, token-ppo, or file.py:function that returns your calls")
     parser.add_argument("--png", metavar="FILE", type=Path, help="draw it")
     parser.set_defaults(run=run)
 
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"there is no graph {arguments.name!r}; {suggestion(arguments.name, shipped)}"
         )
     make: Any = shipped.get(arguments.name) or find_function("name", arguments.name)
-    calls = make(GRPOConfig(kl_coeff=0.01))
+    calls = make(GRPOConfig(kl_coeff=0.01)) if inspect.signature(make).parameters else make()
     build_graph(calls, graph_path=arguments.png)
     for call in calls:
         flow = f"{', '.join(call.input_keys)} -> {', '.join(call.output_keys) or 'weights'}"

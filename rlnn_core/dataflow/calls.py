@@ -125,6 +125,10 @@ class ModelCall:
         for side in ("input_keys", "output_keys"):
             if isinstance(keys := getattr(self, side), str):
                 raise GraphError(f"{side} of {self.name} must be a list; write [{keys!r}]")
+        if len({self.input_key_remap.get(k, k) for k in self.input_keys}) < len(
+            set(self.input_keys)
+        ):
+            raise GraphError(f"input_key_remap of {self.name} gives two inputs one name")
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, Self
 from rlnn_core.config.references import find_function
 from rlnn_core.dataflow.calls import Hook, ModelCall, ModelName, ParamReallocHook, as_model_name
 from rlnn_core.dataflow.graph import build_graph
-from rlnn_core.dataflow.worker import Interface, Part, Worker, detached
+from rlnn_core.dataflow.worker import Interface, Part, Worker, detached, merged
 from rlnn_core.errors import GraphError, suggestion
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.records import mean_numbers
 
 _log = logging.getLogger("rlnn")
 
@@ -53,6 +52,7 @@ class Executor:
         self._primary |= {call.role: call.model_name for call in reversed(calls) if call.is_train}
         self.changing = self._check(models, ranks)
         """The roles whose weights a training call or a hook changes."""
+        self._checked_hooks = self._all_hooks()
         self._stale: set[ModelName] = set()
         self._workers: dict[ModelName, Any] = {}
         own: dict[ModelName, list[Any]] = {name: [] for name in self._primary.values()}
@@ -69,6 +69,8 @@ class Executor:
 
     def run(self, data: Mapping[str, Sequence[Any]], **context: Any) -> Step:
         """One step. Each call takes all of `data`'s sequences, `n_seqs` at a time and in order."""
+        if self._all_hooks() != self._checked_hooks:
+            raise GraphError("a hook was added after the executor was made; add it before")
         given = Part(range(self._count(data)), {key: list(x) for key, x in data.items()}, {}, 0.0)
         dataset, chores = self._put(given), list[Any]()
         parts: dict[str, list[tuple[range, Any]]] = {}
@@ -95,6 +97,11 @@ class Executor:
         if changes:
             self._changed(role)
         return self._wait([self._submit(self._primary[role], "invoke", method, *arguments)])[0]
+
+    def require(self, role: str, *methods: str) -> None:
+        """Refuse now, and not hours in, a model that lacks a method that will be asked for."""
+        if missing := self._wait([self._submit(self._primary[role], "lacks", *methods)])[0]:
+            raise GraphError(f"the model of {role!r} needs the method {missing[0]}()")
 
     def close(self) -> None:
         self._workers.clear()
@@ -140,6 +147,11 @@ class Executor:
                 if isinstance(hook, ParamReallocHook):
                     roles += (sides := _sides(call, hook))
                     changing.append(sides[1])
+                    if sides[0] == sides[1] and hook.eta != 1:
+                        raise GraphError(
+                            f"a hook of {call.name} blends replicas of one role, which are kept "
+                            "equal; give the average a role of its own"
+                        )
             for role in roles:
                 if role not in models:
                     raise GraphError(
@@ -147,6 +159,9 @@ class Executor:
                     )
                 self._primary.setdefault(role, ModelName(role))
         return list(dict.fromkeys(changing))
+
+    def _all_hooks(self) -> list[list[Hook]]:
+        return [[*call._pre_hooks, *call._post_hooks] for call in self._calls]
 
     def _count(self, data: Mapping[str, Sequence[Any]]) -> int:
         for key in self.graph.graph["dataset_keys"]:
@@ -192,12 +207,8 @@ class Executor:
     def _summary(self, given: Part, parts: Mapping[str, list[Part]]) -> Step:
         step = Step(given.values, {}, {})
         for call in self._calls:
-            own = parts[call.name]
-            step.data.update(
-                {k: [x for part in own for x in part.values[k]] for k in call.output_keys}
-            )
-            step.stats[call.name] = mean_numbers([part.stats for part in own])
-            step.seconds[call.name] = sum(part.seconds for part in own)
+            _, values, step.stats[call.name], step.seconds[call.name] = merged(parts[call.name])
+            step.data.update(values)
             if call.log_return_value:
                 _log.warning("%s returned %s", call.name, step.stats[call.name])
         return step

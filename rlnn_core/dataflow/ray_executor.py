@@ -126,10 +126,21 @@ class RayExecutor(Executor):
     def _submit(self, name: ModelName, method: str, *arguments: Any) -> Any:
         return self._worker(name).do.remote(method, *arguments)
 
+    def _restarting(self) -> set[ModelName]:
+        from ray.core.generated.gcs_pb2 import ActorTableData
+
+        states = {name: actor._get_local_state() for name, actor in self._workers.items()}
+        return {name for name, state in states.items() if state == ActorTableData.RESTARTING}
+
     def _wait(self, results: list[Any]) -> list[Any]:
         import ray
 
         try:
+            stuck: set[ModelName] = set()
+            while ray.wait(results, num_returns=len(results), timeout=_PLACEMENT_SECONDS)[1]:
+                before, stuck = stuck, self._restarting()
+                if names := before & stuck:
+                    raise WorkerError(f"Ray has found no room to restart {min(names)}")
             return list(ray.get(results))
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", None)

@@ -1,11 +1,13 @@
 """One replica of a model, and the calls that it runs. Every executor uses this same one."""
 
+import copy
 import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
-from itertools import compress
+from itertools import compress, groupby
+from statistics import fmean
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,7 +16,6 @@ from rlnn_core import checks
 from rlnn_core.dataflow.calls import MicroBatchSpec, ModelCall
 from rlnn_core.errors import GraphError
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.records import mean_numbers
 
 Interface: TypeAlias = Callable[..., Any]
 """`fn(model, batch, **args)`, or a class made once as `cls(model, **args)` and called with batches.
@@ -70,17 +71,14 @@ class Worker:
         sizes = [max([1, *(_tokens(x[i]) for x in values.values())]) for i in range(len(rows))]
         if call.is_train:
             pieces = _pieces(range(len(rows)), sizes, call.mb_spec)
-            results = [self._call(name, Batch(values, pieces, context), len(rows))]
+            results = [self._call(name, Batch(values, pieces, context), rows)]
         else:
-            own = range(len(rows))[
-                self._ranks.share([1] * len(rows) if call.is_generate else sizes)
-            ]
+            own = self._own(values, sizes, by_count=bool(call.is_generate))
             work = partial(
                 self._in_pieces, name, values, _pieces(own, sizes, call.mb_spec), context
             )
             results = [result for of_rank in self._ranks.each(work) for result in of_rank]
-        outputs = {key: [x for result in results for x in result[key]] for key in call.output_keys}
-        return Part(rows, outputs, mean_numbers(results), time.perf_counter() - start)
+        return merged(results)._replace(rows=rows, seconds=time.perf_counter() - start)
 
     def invoke(self, method: str, *arguments: Any) -> Any:
         if not hasattr(self.model, method):
@@ -90,8 +88,13 @@ class Worker:
         self._onload()
         return getattr(self.model, method)(*arguments)
 
+    def lacks(self, *methods: str) -> list[str]:
+        return [method for method in methods if not hasattr(self.model, method)]
+
     def take_weights(self, weights: Mapping[str, Any], eta: float) -> None:
-        if eta != 1:
+        if eta == 1:  # In one process these may be the source's own arrays.
+            weights = copy.deepcopy(weights)
+        else:
             own = self.invoke("weights")
             weights = {name: eta * x + (1 - eta) * own[name] for name, x in weights.items()}
         self.invoke("set_weights", weights)
@@ -107,36 +110,63 @@ class Worker:
 
     def _bound(self, call: ModelCall, fn: Any) -> Any:
         args = call.interface_impl.args
-        return fn(self.model, **args) if inspect.isclass(fn) else partial(fn, self.model, **args)
+        is_class = bool(inspect.isclass(fn))
+        return fn(self.model, **args) if is_class else partial(fn, self.model, **args)
+
+    def _own(self, values: Mapping[str, list[Any]], sizes: list[int], *, by_count: bool) -> range:
+        """This rank's rows. Neighbours of one `group` stay together, as a reward may rank them."""
+        rows = range(len(sizes))
+        if by_count or not values:
+            return rows[self._ranks.share([1] * len(rows))]
+        first = next(iter(values.values()))
+        runs = [
+            list(run) for _, run in groupby(rows, lambda row: getattr(first[row], "group", row))
+        ]
+        own = runs[self._ranks.share([sum(sizes[row] for row in run) for run in runs])]
+        return range(own[0][0], own[-1][-1] + 1) if own else range(0)
 
     def _in_pieces(
         self, name: str, values: Mapping[str, list[Any]], pieces: list[range], context: Any
-    ) -> list[dict[str, Any]]:
+    ) -> list[Part]:
         def cut(piece: range) -> Batch:
             own = {key: x[piece.start : piece.stop] for key, x in values.items()}
             return Batch(own, [range(len(piece))], context)
 
-        return [self._call(name, cut(piece), len(piece)) for piece in pieces]
+        return [self._call(name, cut(piece), piece) for piece in pieces]
 
-    def _call(self, name: str, batch: Batch, count: int) -> dict[str, Any]:
-        call, fn = self._calls[name]
+    def _call(self, name: str, batch: Batch, rows: range) -> Part:
+        (call, fn), count = self._calls[name], len(rows)
         if not isinstance(returned := fn(batch), Mapping | None):
             raise GraphError(f"{name} must return a dict, got {type(returned).__name__}")
-        result = {call.output_key_remap.get(key, key): x for key, x in (returned or {}).items()}
+        result, remap = dict(returned or {}), call.output_key_remap
+        result |= {remap[key]: result.pop(key) for key in remap if key in result}
         for key in call.output_keys:
             if not isinstance(result.get(key), Sized) or len(result[key]) != count:
                 raise GraphError(
                     f"{name} must return {count} values under {key!r}, one for each sequence; "
                     f"it returned the keys {list(result)}"
                 )
-        return {
-            key: x for key, x in result.items() if key in call.output_keys or checks.is_number(x)
+        outputs = {key: list(result.pop(key)) for key in call.output_keys}
+        numbers = {
+            k: x for k, x in result.items() if checks.is_number(x) or getattr(x, "ndim", 1) == 0
         }
+        return Part(rows, outputs, {key: float(x) for key, x in numbers.items()}, 0.0)
 
 
 def detached(call: ModelCall) -> ModelCall:
     """Without its graph, which a worker has no use for."""
     return replace(call, _G=None)
+
+
+def merged(parts: Sequence[Part]) -> Part:
+    """Consecutive parts as one. Each number is a mean over sequences, however they were split."""
+    values = {key: [x for part in parts for x in part.values[key]] for key in parts[0].values}
+    stats = {}
+    for name in sorted({name for part in parts for name in part.stats}):
+        own = [part for part in parts if name in part.stats]
+        stats[name] = fmean([part.stats[name] for part in own], [len(part.rows) for part in own])
+    rows = range(parts[0].rows.start, parts[-1].rows.stop)
+    return Part(rows, values, stats, sum(part.seconds for part in parts))
 
 
 def _joined(parts: Sequence[Part], key: str, rows: range) -> list[Any]:

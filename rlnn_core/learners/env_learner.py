@@ -147,6 +147,8 @@ class EnvLearner(Learner):
 
     def explore(self, observations: Any) -> HostArray:
         """An exploring action for your own environment, or a batch of them. Then call `observe`."""
+        if self.runtime.ranks.size > 1:
+            raise ArgumentValueError("ranks must all see one rollout; use step() or collect()")
         encoded, single = self._encoded("observations", observations)
         self._draw_from(len(encoded))
         inputs = self._collector.inputs(encoded, learning=True)

@@ -1,6 +1,7 @@
 """A learner of language models whose update is one step of a dataflow graph."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,7 +13,7 @@ from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.settings import Settings
 from rlnn_core.dataflow import Executor, ModelCall, RayExecutor, Step
 from rlnn_core.dataflow.worker import Interface
-from rlnn_core.errors import ArgumentValueError, GraphError
+from rlnn_core.errors import ArgumentValueError, ConfigError, GraphError
 from rlnn_core.learners import interfaces as usual
 from rlnn_core.learners.cast import Cast
 from rlnn_core.learners.language_learner import LanguageLearner
@@ -89,9 +90,11 @@ class GraphLearner(LanguageLearner):
             needs: Any = {
                 "address": config.ray_address,
                 "cpus": config.ray_cpus,
-                "gpus": config.ray_gpus,
+                "gpus": self._gpus_each(),
             }
             self.executor = RayExecutor(calls, makers, interfaces=known, **needs)
+        for role in self.executor.changing:
+            self.executor.require(role, "state", "restore")
 
     @property
     def model(self) -> Module:
@@ -110,6 +113,20 @@ class GraphLearner(LanguageLearner):
 
     def close(self) -> None:
         self.executor.close()
+
+    def _gpus_each(self) -> float:
+        """Local Ray believes whatever it is told, so the count is checked here."""
+        config, replicas = self.config, len({call.model_name for call in self._calls})
+        present = sum(name.startswith(("cuda:", "gpu:")) for name in self.engine.devices())
+        if config.ray_address is not None:
+            return config.ray_gpus
+        if config.ray_gpus * replicas > present:
+            raise ConfigError(
+                f"ray_gpus={config.ray_gpus:g} for each of {replicas} replicas is more than the "
+                f"{present} GPUs here"
+            )
+        on_gpu = present and not self.runtime.device.startswith("cpu")
+        return config.ray_gpus or (100 // math.ceil(replicas / present) / 100 if on_gpu else 0.0)
 
     def _round(self, examples: Sequence[Example], uniform: HostArray, rate: float) -> Record:
         groups = [

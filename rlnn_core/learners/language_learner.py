@@ -130,7 +130,9 @@ class LanguageLearner(Learner):
 
     def export(self, path: Location) -> None:
         """Write the model and its tokenizer as a folder that transformers and mlx-lm load."""
-        folder = Path(path).absolute()
+        self.runtime.ranks.first(lambda: self._export(Path(path).absolute()))
+
+    def _export(self, folder: Path) -> None:
         if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
             raise ArgumentValueError(f"{folder} already exists; export to a new or empty folder")
         partial = folder.with_name(f".{folder.name}.partial")

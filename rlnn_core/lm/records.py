@@ -24,5 +24,9 @@ class Reply:
     prompt: Prompt
     token_ids: list[int]
 
+    @property
+    def group(self) -> int:
+        return self.prompt.group
+
     def __len__(self) -> int:
         return len(self.prompt) + len(self.token_ids)

@@ -127,7 +127,9 @@ class LanguageRole:
         self.replica.model.export(folder)
 
     def offload(self) -> None:
-        self.replica.runtime.engine.runtime("cpu").adopt(self.replica.model, "model")
+        """In one process, models with adapters share their frozen weights, which must stay."""
+        if self.config.executor == "ray" or not self.config.lora.rank:
+            self.replica.runtime.engine.runtime("cpu").adopt(self.replica.model, "model")
 
     def onload(self) -> None:
         self.replica.runtime.adopt(self.replica.model, "model")

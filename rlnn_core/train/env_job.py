@@ -65,7 +65,7 @@ class EnvJob(Job):
         return crossed(self.config.save_steps, previous_steps, learner.steps)
 
     def export(self, learner: EnvLearner, folder: Path) -> None:
-        write_tensors(folder / WEIGHTS, learner.weights())
+        learner.runtime.ranks.first(lambda: write_tensors(folder / WEIGHTS, learner.weights()))
 
     def load_exported(self, learner: EnvLearner, folder: Path) -> bool:
         if found := (folder / WEIGHTS).exists():

@@ -39,6 +39,8 @@ class LanguageJob(Job):
 
     def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> LanguageLearner:
         config = self.config
+        if not training:
+            config = replace(config, executor="local", ray_address=None, ray_gpus=0.0)
         if not training and self.algorithm == GRPO.algorithm:
             config = replace(config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=False)
         learner: Any = bind(_LEARNERS[self.algorithm], engine)
@@ -81,11 +83,15 @@ class LanguageJob(Job):
 
     def export(self, learner: LanguageLearner, folder: Path) -> None:
         fresh = folder / f".{MODEL}.new"
-        shutil.rmtree(fresh, ignore_errors=True)
+
+        def replace_model() -> None:
+            with writing(folder / MODEL):
+                shutil.rmtree(folder / MODEL, ignore_errors=True)
+                fresh.replace(folder / MODEL)
+
+        learner.runtime.ranks.first(lambda: shutil.rmtree(fresh, ignore_errors=True))
         learner.export(fresh)
-        with writing(folder / MODEL):
-            shutil.rmtree(folder / MODEL, ignore_errors=True)
-            fresh.replace(folder / MODEL)
+        learner.runtime.ranks.first(replace_model)
 
     def default_folder(self) -> Path:
         return Path(self.config.output_dir, self.config.run_name).expanduser()

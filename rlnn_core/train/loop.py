@@ -65,7 +65,7 @@ class Loop:
                 file=TERMINAL.err,
             )
             return _KILLED_BY_SIGNAL + signals[0]
-        self._ranks.first(lambda: job.export(learner, path))
+        job.export(learner, path)
         self._summarise(job.score(learner))
         return 0
 
