@@ -86,6 +86,30 @@ MUTANTS = (
         "gae",
     ),
     Mutant(
+        "the running softmax is not rescaled when its peak rises",
+        "wrong-formula",
+        "rlnn_core.tiles:with_tile",
+        "kept * totals.mass",
+        "totals.mass",
+        "engine",
+    ),
+    Mutant(
+        "the sliced entropy has no gradient",
+        "gradient-routing",
+        "rlnn_core.tiles:softmax_slopes",
+        "for_entropy is not None",
+        "False",
+        "engine",
+    ),
+    Mutant(
+        "the trainer ignores the sampler's top-k",
+        "sampler-mismatch",
+        "rlnn_core.maths.linear_scores:_floor",
+        "support.floor(call.xp, logits, pick(call, logits, ids))",
+        "call.xp.min(logits, axis=-1) - 1",
+        "linear_log_probs",
+    ),
+    Mutant(
         "MLX sums left to right",
         "low-precision",
         "rlnn_mlx.xp:sum",
@@ -97,7 +121,7 @@ MUTANTS = (
     Mutant(
         "MLX's Adam has no bias correction",
         "optimiser",
-        "rlnn_mlx.runtime:MlxOptimizer.__init__",
+        "rlnn_mlx.optimizer:MlxOptimizer.__init__",
         "bias_correction=True",
         "bias_correction=False",
         "training",
@@ -106,7 +130,7 @@ MUTANTS = (
     Mutant(
         "weight decay is left at the framework's default",
         "optimiser",
-        "rlnn_torch.runtime:TorchOptimizer.__init__",
+        "rlnn_torch.optimizer:TorchOptimizer.__init__",
         "weight_decay=settings.weight_decay, ",
         "",
         "training",
@@ -114,7 +138,7 @@ MUTANTS = (
     Mutant(
         "the learning rate is never set",
         "optimiser",
-        "rlnn_torch.runtime:TorchOptimizer._apply",
+        "rlnn_torch.optimizer:TorchOptimizer._apply",
         "self._adam.param_groups[0]['lr'] = learning_rate",
         "pass",
         "training",
@@ -122,7 +146,7 @@ MUTANTS = (
     Mutant(
         "clipping scales small gradients up",
         "optimiser",
-        "rlnn_torch.runtime:TorchOptimizer._apply",
+        "rlnn_torch.optimizer:TorchOptimizer._apply",
         "max=1.0",
         "max=1.0 if self._max_norm > 1e9 else 1e9",
         "training",
@@ -130,7 +154,7 @@ MUTANTS = (
     Mutant(
         "a shared trunk is listed twice",
         "optimiser",
-        "rlnn_torch.runtime:TorchOptimizer.__init__",
+        "rlnn_torch.optimizer:TorchOptimizer.__init__",
         "named_parameters()",
         "named_parameters(remove_duplicate=False)",
         "training",

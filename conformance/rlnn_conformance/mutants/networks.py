@@ -65,7 +65,7 @@ MUTANTS = (
     Mutant(
         "restored moments start from step 0",
         "resume-state",
-        "rlnn_torch.runtime:TorchOptimizer.set_moments",
+        "rlnn_torch.optimizer:TorchOptimizer.set_moments",
         "int(moments['steps'])",
         "0",
         "runtime",

@@ -1,0 +1,115 @@
+"""The `Optimizer` protocol, on optax."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.records import Loss
+from rlnn_core.runtime import CLIP_EPS, Adam, rounding_factor
+from rlnn_jax.engine import ENGINE
+from rlnn_jax.variables import named, placed_like
+
+
+class JaxOptimizer(nnx.Module):
+    def __init__(
+        self, modules: Sequence[nnx.Module], settings: Adam, device: Any, accumulates: bool
+    ) -> None:
+        self.modules = nnx.List(modules)
+        self.settings = settings
+        # Committed from the start, as a step's outputs are, or the second step would recompile.
+        self.adam_state = nnx.OptState(jax.device_put(self._adam(0.0).init(self._values()), device))
+        self.sums = nnx.OptState(self._zeros() if accumulates else [])
+
+    def minimize(
+        self,
+        loss_fn: Callable[..., Loss[jax.Array]],
+        learning_rate: jax.Array,
+        *,
+        max_grad_norm: jax.Array | None = None,
+    ) -> tuple[Loss[jax.Array], jax.Array]:
+        loss, gradients = self._differentiate(loss_fn)
+        limit = self.settings.max_grad_norm if max_grad_norm is None else max_grad_norm
+        return loss, self._apply(gradients, learning_rate, limit)
+
+    def accumulate(self, loss_fn: Callable[..., Loss[jax.Array]]) -> Loss[jax.Array]:
+        loss, gradients = self._differentiate(loss_fn)
+        self.sums.set_value(optax.tree.add(self.sums.get_value(), gradients))
+        return loss
+
+    def apply(self, learning_rate: jax.Array) -> Array:
+        norm = self._apply(self.sums.get_value(), learning_rate, self.settings.max_grad_norm)
+        self.sums.set_value(self._zeros())
+        return norm
+
+    def moments(self) -> dict[str, HostArray]:
+        adam, *_ = self.adam_state.get_value()
+        return {
+            "steps": np.array(adam.count, np.int64),
+            **{
+                f"{name}.{moment}": ENGINE.to_numpy(value)
+                for moment, values in (("m", adam.mu), ("v", adam.nu))
+                for name, value in zip(named(self.modules, nnx.Param), values, strict=True)
+            },
+        }
+
+    def set_moments(self, moments: Mapping[str, HostArray]) -> None:
+        adam, *rest = self.adam_state.get_value()
+        names = named(self.modules, nnx.Param)
+        stored = adam._replace(
+            count=moments["steps"],
+            mu=[moments[f"{name}.m"] for name in names],
+            nu=[moments[f"{name}.v"] for name in names],
+        )
+        self.adam_state.set_value((jax.tree.map(placed_like, stored, adam), *rest))
+
+    def _differentiate(
+        self, loss_fn: Callable[..., Loss[jax.Array]]
+    ) -> tuple[Loss[jax.Array], list[jax.Array]]:
+        graph, state = nnx.split(self.modules)
+        parameters, rest = nnx.split_state(state, nnx.Param, ...)
+        layout = jax.tree.structure(parameters)
+
+        def evaluate(values: list[jax.Array]) -> tuple[jax.Array, Any]:
+            modules = nnx.merge(graph, jax.tree.unflatten(layout, values), rest, copy=True)
+            loss = loss_fn(*modules)
+            return loss.value, (loss, nnx.state(modules, nnx.Not(nnx.Param)))
+
+        gradients, (loss, changed) = jax.grad(evaluate, has_aux=True)(self._values())
+        nnx.update(self.modules, changed)
+        return loss, gradients
+
+    def _apply(self, gradients: list[jax.Array], learning_rate: jax.Array, max_norm: Any) -> Array:
+        values, norm = self._values(), optax.tree.norm(gradients)
+        if not isinstance(max_norm, float) or max_norm < math.inf:
+            gradients = optax.tree.scale(jnp.minimum(max_norm / (norm + CLIP_EPS), 1.0), gradients)
+        before = self.adam_state.get_value()
+        rate = learning_rate * rounding_factor(jnp, self.settings, before[0].count + 1)
+        updates, adam_state = self._adam(rate).update(gradients, before, values)
+        self.adam_state.set_value(adam_state)
+        parameters = named(self.modules, nnx.Param).values()
+        for parameter, value in zip(parameters, optax.apply_updates(values, updates), strict=True):
+            parameter.set_value(value)
+        return norm
+
+    def _zeros(self) -> list[jax.Array]:
+        return [jnp.zeros_like(value) for value in self._values()]
+
+    def _values(self) -> list[jax.Array]:
+        return [parameter.get_value() for parameter in named(self.modules, nnx.Param).values()]
+
+    def _adam(self, learning_rate: Any) -> Any:
+        settings = self.settings
+        return optax.adamw(
+            learning_rate,
+            b1=settings.beta1,
+            b2=settings.beta2,
+            eps=settings.eps,
+            weight_decay=settings.weight_decay,
+        )
