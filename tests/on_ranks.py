@@ -78,6 +78,7 @@ def shard_cases(ranks):
 if __name__ == "__main__":
     backend, folder = sys.argv[1:]
     rl = import_module(f"rlnn_{backend}")
+    rl.ENGINE.tune_for_tiny_arrays()
     found, agent = results(rl, folder, True)
     ranks = agent.runtime.ranks
     if backend == "jax":
