@@ -1,7 +1,6 @@
-"""Training on torch.nn and torch.optim."""
+"""The `Runtime` protocol, on torch.nn."""
 
 import copy
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -12,13 +11,14 @@ import torch
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentValueError
-from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, Forward, require_module
+from rlnn_core.ranks import ALONE, Ranks
+from rlnn_core.runtime import Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
-from rlnn_torch.engine import ENGINE, detached
+from rlnn_torch.engine import ENGINE
+from rlnn_torch.optimizer import TorchOptimizer
+from rlnn_torch.ranks import add_up, joined
 
 _SMALL_LAYER = 2**15
-_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 
 
 class Network(torch.nn.Module):
@@ -37,90 +37,23 @@ class Network(torch.nn.Module):
         return repr(self.definition)
 
 
-class TorchOptimizer:
-    def __init__(self, modules: Sequence[torch.nn.Module], settings: Adam) -> None:
-        self._modules = tuple(modules)
-        self._max_norm = settings.max_grad_norm
-        everything = torch.nn.ModuleList(modules).named_parameters()
-        self._named = {name: p for name, p in everything if p.requires_grad}
-        self._parameters = list(self._named.values())
-        self._adam = torch.optim.AdamW(
-            self._parameters,
-            betas=(settings.beta1, settings.beta2),
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
-        for p in self._parameters:
-            zeros = {key: torch.zeros_like(p) for key in _MOMENTS.values()}
-            self._adam.state[p] = {"step": torch.zeros((), device=p.device), **zeros}
-
-    def parameters(self) -> list[torch.nn.Parameter]:
-        return self._parameters
-
-    def minimize(
-        self,
-        loss_fn: Callable[..., Loss[torch.Tensor]],
-        learning_rate: torch.Tensor,
-        *,
-        max_grad_norm: torch.Tensor | None = None,
-    ) -> tuple[Loss[torch.Tensor], torch.Tensor]:
-        self._forget_gradients()
-        loss = self.accumulate(loss_fn)
-        limit = self._max_norm if max_grad_norm is None else max_grad_norm
-        return loss, self._apply(learning_rate, limit)
-
-    def accumulate(self, loss_fn: Callable[..., Loss[torch.Tensor]]) -> Loss[torch.Tensor]:
-        with torch.enable_grad():
-            loss = loss_fn(*self._modules)
-            loss.value.backward(inputs=self._parameters)
-        held: Loss[torch.Tensor] = detached(loss)
-        return held
-
-    def apply(self, learning_rate: torch.Tensor) -> torch.Tensor:
-        return self._apply(learning_rate, self._max_norm)
-
-    def moments(self) -> dict[str, HostArray]:
-        state = self._adam.state
-        return {
-            "steps": np.array(state[self._parameters[0]]["step"].item(), np.int64),
-            **{
-                f"{name}.{moment}": ENGINE.to_numpy(state[p][key])
-                for name, p in self._named.items()
-                for moment, key in _MOMENTS.items()
-            },
-        }
-
-    def set_moments(self, moments: Mapping[str, HostArray]) -> None:
-        for name, p in self._named.items():
-            self._adam.state[p]["step"].fill_(int(moments["steps"]))
-            for moment, key in _MOMENTS.items():
-                self._adam.state[p][key].copy_(torch.tensor(moments[f"{name}.{moment}"]))
-
-    def _apply(self, learning_rate: torch.Tensor, max_norm: torch.Tensor | float) -> torch.Tensor:
-        for p in self._parameters:
-            if p.grad is None:  # Unused, but it decays as on the other backends.
-                p.grad = torch.zeros_like(p)
-        gradients: Any = [p.grad for p in self._parameters]
-        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-        if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
-            torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
-        self._adam.param_groups[0]["lr"] = learning_rate
-        self._adam.step()
-        self._forget_gradients()
-        return norm
-
-    def _forget_gradients(self) -> None:
-        for p in self._parameters:
-            p.grad = None
-
-
 class TorchRuntime:
     compiles = False
 
-    def __init__(self, engine: BaseEngine, device: str) -> None:
-        self.engine = engine
-        self.device = device
+    def __init__(self, engine: BaseEngine, device: str, ranks: Ranks = ALONE) -> None:
+        self.engine, self.device, self.ranks = engine, device, ranks
+
+    def parallel(self) -> "TorchRuntime":
+        ranks, device = joined(self.device)
+        return TorchRuntime(self.engine, device, ranks)
+
+    def split(self, arrays: Any) -> Any:
+        return arrays
+
+    def total(self, array: torch.Tensor) -> torch.Tensor:
+        if self.ranks.size > 1:
+            add_up([array := array.clone()])
+        return array
 
     def asarray(self, array: HostArray) -> torch.Tensor:
         return torch.from_numpy(np.array(array, order="C")).to(self.device)
@@ -136,9 +69,10 @@ class TorchRuntime:
             )
         return module.to(self.device).eval()
 
-    def clone(self, module: torch.nn.Module) -> torch.nn.Module:
+    def clone(self, module: torch.nn.Module, *, trains: bool = False) -> torch.nn.Module:
         frozen = {id(p): p for p in module.parameters() if not p.requires_grad}
-        return copy.deepcopy(module, frozen).requires_grad_(False)
+        twin = copy.deepcopy(module, frozen)
+        return twin if trains else twin.requires_grad_(False)
 
     def weights(self, module: torch.nn.Module, *, trained: bool = False) -> dict[str, HostArray]:
         learning = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -169,7 +103,7 @@ class TorchRuntime:
     def optimizer(
         self, modules: Sequence[torch.nn.Module], settings: Adam, *, accumulates: bool = False
     ) -> TorchOptimizer:
-        return TorchOptimizer(modules, settings)
+        return TorchOptimizer(modules, settings, self.ranks)
 
     def stage(
         self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False

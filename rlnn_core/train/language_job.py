@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -12,6 +13,7 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.learners.grpo import GRPO
 from rlnn_core.learners.language_learner import LanguageLearner
 from rlnn_core.learners.learner import Record
+from rlnn_core.learners.token_ppo import TokenPPO
 from rlnn_core.storage.files import writing
 from rlnn_core.text.plan import Plan
 from rlnn_core.text.task import ADDITION, Task
@@ -19,6 +21,7 @@ from rlnn_core.train.job import Job, crossed
 from rlnn_core.train.terminal import TERMINAL
 
 MODEL = "model"
+_LEARNERS = {learner.algorithm: learner for learner in (GRPO, TokenPPO)}
 _SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
 
 
@@ -37,8 +40,11 @@ class LanguageJob(Job):
     def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> LanguageLearner:
         config = self.config
         if not training:
+            config = replace(config, executor="local", ray_address=None, ray_gpus=0.0)
+        if not training and self.algorithm == GRPO.algorithm:
             config = replace(config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=False)
-        return bind(GRPO, engine)(config, data=self._read, device=device)  # type: ignore[arg-type]
+        learner: Any = bind(_LEARNERS[self.algorithm], engine)
+        return learner(config, data=self._read, device=device)  # type: ignore[no-any-return]
 
     def begin(self, learner: LanguageLearner) -> None:
         self._batch_steps = (learner.batch_steps, learner.batch_steps)
@@ -77,11 +83,15 @@ class LanguageJob(Job):
 
     def export(self, learner: LanguageLearner, folder: Path) -> None:
         fresh = folder / f".{MODEL}.new"
-        shutil.rmtree(fresh, ignore_errors=True)
+
+        def replace_model() -> None:
+            with writing(folder / MODEL):
+                shutil.rmtree(folder / MODEL, ignore_errors=True)
+                fresh.replace(folder / MODEL)
+
+        learner.runtime.ranks.first(lambda: shutil.rmtree(fresh, ignore_errors=True))
         learner.export(fresh)
-        with writing(folder / MODEL):
-            shutil.rmtree(folder / MODEL, ignore_errors=True)
-            fresh.replace(folder / MODEL)
+        learner.runtime.ranks.first(replace_model)
 
     def default_folder(self) -> Path:
         return Path(self.config.output_dir, self.config.run_name).expanduser()
@@ -101,7 +111,10 @@ def _anchored(config: LanguageConfig) -> LanguageConfig:
         source, _, name = reference.rpartition(":")
         return f"{anchored(source)}:{name}" if source.endswith(".py") else reference
 
-    paths = {name: anchored(getattr(config, name)) for name in ("data", "eval_data", "model_name")}
+    paths = {
+        name: anchored(getattr(config, name))
+        for name in ("data", "eval_data", "model_name", "reward_model")
+    }
     functions = {
         key: tuple(map(anchored_function, getattr(config, key))) for key in ("rewards", "callbacks")
     }
