@@ -119,6 +119,7 @@ class JaxEngine(HostKernelEngine):
     def linear_scores(
         self, head: Head, counted: Array, entropy: bool, frozen: bool
     ) -> tuple[Array, Array]:
+        counted = jnp.ones(len(head.hidden), bool) if counted is None else counted
         scores: tuple[Array, Array] = linear_scores(head, counted, entropy)
         return scores
 

@@ -22,7 +22,6 @@ _CPU_BLOCK, _ACCELERATOR_BLOCK = 512, 4096
 @partial(jax.jit, static_argnums=2)
 def linear_scores(head: Head, counted: Array, entropy: bool) -> tuple[Array, Array]:
     tokens = len(head.hidden)
-    counted = jnp.ones(tokens, bool) if counted is None else counted
     order = jnp.argsort(~counted)
     # Padding repeats a token, and is never read back.
     padded = jnp.pad(order, (0, -tokens % _sizes(head)[0]))

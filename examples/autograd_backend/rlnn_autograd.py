@@ -55,6 +55,9 @@ class Namespace:
     def matrix_transpose(self, x: Any) -> Any:
         return anp.swapaxes(x, -1, -2)
 
+    def take(self, x: Any, indices: Any, axis: int = 0) -> Any:
+        return x[(slice(None),) * (axis % x.ndim) + (indices,)]
+
     def take_along_axis(self, x: Any, indices: Any, axis: int) -> Any:
         grid = list(np.indices(indices.shape, sparse=True))
         grid[axis] = indices
