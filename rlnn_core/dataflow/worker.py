@@ -185,14 +185,13 @@ def _tokens(value: Any) -> int:
 
 
 def _pieces(rows: range, sizes: Sequence[int], spec: MicroBatchSpec) -> list[range]:
-    pieces = []
+    pieces: list[range] = []
     for even in np.array_split(rows, spec.n_mbs):
-        start, total = None, 0
+        total = 0
         for row in even.tolist():
-            if start is not None and total + sizes[row] > spec.max_tokens_per_mb:
-                pieces.append(range(start, row))
-                start, total = None, 0
-            start, total = row if start is None else start, total + sizes[row]
-        if start is not None:
-            pieces.append(range(start, int(even[-1]) + 1))
+            if total == 0 or total + sizes[row] > spec.max_tokens_per_mb:
+                pieces.append(range(row, row))
+                total = 0
+            pieces[-1] = range(pieces[-1].start, row + 1)
+            total += sizes[row]
     return pieces

@@ -63,9 +63,10 @@ class Learner(Bound, ABC):
         parts = {
             k: part for k, part in self._parts().items() if replay or not k.startswith(_REPLAY)
         }
+        settings = json.loads(json.dumps(asdict(self.config)))
         for name in self._structural:
             theirs = checkpoint.about.get("config", {}).get(name)
-            ours = json.loads(json.dumps(asdict(self.config)[name]))
+            ours = settings[name]
             if theirs != ours and (replay or name not in _OF_REPLAY):
                 raise CheckpointError(f"{path} was made with {name}={theirs!r}, and not {ours!r}")
         stored = checkpoint.state() if replay else checkpoint.state(without=_REPLAY)

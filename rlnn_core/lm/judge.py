@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from rlnn_core.lm.model_folder import find_model, longest_sequence, read_config
 from rlnn_core.lm.protocols import LoadOptions, Tokenizer
 from rlnn_core.lm.tokenizer import HubTokenizer, reply_text
 from rlnn_core.runtime import Module, Runtime
+from rlnn_core.storage.tensors import mapped
 from rlnn_core.text.examples import Example
 from rlnn_core.text.rewards import Rewards, Sample, Scored, TrainerState
 
@@ -86,18 +86,9 @@ class RewardModel:
 
 
 def _score_weight(folder: Path) -> HostArray:
-    from safetensors import safe_open
-
-    from rlnn_core.storage.tensors import mapped
-
     for path in folder.glob("model*.safetensors"):
-        with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            names: Any = file.keys()
-        if (
-            _SCORE in names
-            and len(weight := dict(mapped(path))[_SCORE]) == 1
-            and "score.bias" not in names
-        ):
+        stored = dict(mapped(path))
+        if _SCORE in stored and len(weight := stored[_SCORE]) == 1 and "score.bias" not in stored:
             # NumPy has no bfloat16, which is the top half of a float32.
             wide = (weight.astype("<u4") << 16).view("<f4") if weight.dtype == np.uint16 else weight
             return np.array(wide[0], np.float32)
