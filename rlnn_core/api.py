@@ -4,6 +4,8 @@ from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
 from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
+from rlnn_core.config.memory_reward import MemoryRewardConfig
+from rlnn_core.config.mrl import MemoryModelConfig, MRLConfig, MRLStage
 from rlnn_core.config.token_ppo import TokenPPOConfig
 from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import (
@@ -30,6 +32,7 @@ from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Confi
 from rlnn_core.lm.protocols import Completions, LanguageModel, Sampler, Sampling, Tokenizer
 from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss, td3_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
+from rlnn_core.maths.bleu import bleu
 from rlnn_core.maths.distributional import (
     categorical_target,
     categorical_value_loss,
@@ -76,6 +79,8 @@ from rlnn_core.maths.tokens import completion_mask, position_ids, response_logp_
 from rlnn_core.maths.value_losses import clipped_value_loss, huber_value_loss, squared_value_loss
 from rlnn_core.maths.vtrace import vtrace
 from rlnn_core.maths.whitening import whiten
+from rlnn_core.memory.protocols import MemoryCritic, MemoryModel, TurnMarkers, TurnTokenizer
+from rlnn_core.memory.reward import MemoryReward, RewardMode, RewardTerms
 from rlnn_core.networks.protocols import Evaluation, PPOStepConfig, Sample, TDStep
 from rlnn_core.presets import Preset, preset
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
@@ -114,6 +119,13 @@ __all__ = [
     "LoRAConfig",
     "LogRatioClip",
     "Loss",
+    "MRLConfig",
+    "MRLStage",
+    "MemoryCritic",
+    "MemoryModel",
+    "MemoryModelConfig",
+    "MemoryReward",
+    "MemoryRewardConfig",
     "MissingExtraError",
     "MixedBackendsError",
     "ModelError",
@@ -124,6 +136,8 @@ __all__ = [
     "RatioClip",
     "Reinforce",
     "RewardError",
+    "RewardMode",
+    "RewardTerms",
     "RlnnError",
     "Rollout",
     "RunFolderError",
@@ -144,9 +158,12 @@ __all__ = [
     "TracingError",
     "Trajectory",
     "Transitions",
+    "TurnMarkers",
+    "TurnTokenizer",
     "ValueLoss",
     "WorkerError",
     "aggregate",
+    "bleu",
     "categorical_target",
     "categorical_value_loss",
     "checked",

@@ -189,6 +189,10 @@ class BaseEngine(ABC):
         shifted = logits - xp.max(self.stop_gradient(logits), axis=-1, keepdims=True)
         return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
 
+    def softmax(self, logits: Array) -> Array:
+        """Probabilities along the last axis."""
+        return self.xp.exp(self.log_softmax(logits))
+
     def linear(self, x: Array, weight: Array, bias: Array) -> Array:
         """x · weightᵀ + bias, with `weight` as [outputs, inputs]."""
         return x @ self.xp.matrix_transpose(weight) + bias

@@ -50,6 +50,11 @@ def rounding_factor(xp: Any, settings: Adam, step: Array) -> Array:
     return rounded_over_exact(settings.beta1) / xp.sqrt(rounded_over_exact(settings.beta2))
 
 
+def rate_factor(factors: Sequence[float] | None, name: str) -> float:
+    """For the parameter `<module's index>.<name>`."""
+    return 1.0 if factors is None else factors[int(name.partition(".")[0])]
+
+
 def require_module(module: object, base: type, name: str, spelling: str) -> None:
     if not isinstance(module, base):
         kind = type(module)
@@ -96,6 +101,8 @@ class Runtime(Protocol):
     """Whether `stage` compiles, and so pays again for each new shape."""
 
     ranks: Ranks
+    layer_type: type
+    """A native module class that calls `forward`, and has the four array methods of `Layer`."""
 
     def parallel(self) -> "Runtime":
         """A runtime over the launcher's ranks, whose optimisers add up their gradients.
@@ -140,9 +147,17 @@ class Runtime(Protocol):
         """What the user could change to train much faster here, if anything."""
 
     def optimizer(
-        self, modules: Sequence[Module], settings: Adam, *, accumulates: bool = False
+        self,
+        modules: Sequence[Module],
+        settings: Adam,
+        *,
+        accumulates: bool = False,
+        rate_factors: Sequence[float] | None = None,
     ) -> Optimizer:
-        """One optimiser over all of `modules`. A parameter that they share is stepped once."""
+        """One optimiser over all of `modules`. A parameter that they share is stepped once.
+
+        `rate_factors` scales the learning rate for each module, by at most 1.
+        """
 
     def stage(
         self,
@@ -157,3 +172,15 @@ class Runtime(Protocol):
         Inputs are trees of native or NumPy arrays. Outputs carry no gradient. With `in_place`,
         the holders' old arrays may be reused for their new ones, which a large model needs.
         """
+
+
+def start_runtime(engine: BaseEngine, device: str | None, *, data_parallel: bool) -> Runtime:
+    runtime = engine.runtime(device)
+    return runtime.parallel() if data_parallel else runtime
+
+
+def as_on_rank_zero(runtime: Runtime, module: Module) -> Module:
+    """`module`, given rank 0's weights."""
+    if runtime.ranks.size > 1:
+        runtime.set_weights(module, runtime.ranks.first(lambda: runtime.weights(module)))
+    return module

@@ -116,6 +116,9 @@ class JaxEngine(HostKernelEngine):
     def log_softmax(self, logits: jax.Array) -> Array:
         return jax.nn.log_softmax(logits)
 
+    def softmax(self, logits: jax.Array) -> Array:
+        return jax.nn.softmax(logits)
+
     def linear_scores(
         self, head: Head, counted: Array, entropy: bool, frozen: bool
     ) -> tuple[Array, Array]:

@@ -12,17 +12,23 @@ from flax import nnx
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, rounding_factor
+from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.variables import named, placed_like
 
 
 class JaxOptimizer(nnx.Module):
     def __init__(
-        self, modules: Sequence[nnx.Module], settings: Adam, device: Any, accumulates: bool
+        self,
+        modules: Sequence[nnx.Module],
+        settings: Adam,
+        device: Any,
+        accumulates: bool,
+        rate_factors: Sequence[float] | None,
     ) -> None:
         self.modules = nnx.List(modules)
         self.settings = settings
+        self.factors = tuple(rate_factor(rate_factors, x) for x in named(self.modules, nnx.Param))
         # Committed from the start, as a step's outputs are, or the second step would recompile.
         self.adam_state = nnx.OptState(jax.device_put(self._adam(0.0).init(self._values()), device))
         self.sums = nnx.OptState(self._zeros() if accumulates else [])
@@ -93,6 +99,7 @@ class JaxOptimizer(nnx.Module):
         rate = learning_rate * rounding_factor(jnp, self.settings, before[0].count + 1)
         updates, adam_state = self._adam(rate).update(gradients, before, values)
         self.adam_state.set_value(adam_state)
+        updates = [x if f == 1 else x * f for x, f in zip(updates, self.factors, strict=True)]
         parameters = named(self.modules, nnx.Param).values()
         for parameter, value in zip(parameters, optax.apply_updates(values, updates), strict=True):
             parameter.set_value(value)

@@ -16,6 +16,7 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime import Adam, Forward, require_module
 from rlnn_jax.engine import ENGINE
+from rlnn_jax.layer import Layer
 from rlnn_jax.optimizer import JaxOptimizer
 from rlnn_jax.variables import named, placed_like
 
@@ -39,6 +40,7 @@ class Network(nnx.Module):
 
 class JaxRuntime:
     compiles = True
+    layer_type: type = Layer
     ranks: Ranks = ALONE
 
     def __init__(self, engine: BaseEngine, device: str, native_device: Any) -> None:
@@ -106,9 +108,14 @@ class JaxRuntime:
         return None
 
     def optimizer(
-        self, modules: Sequence[nnx.Module], settings: Adam, *, accumulates: bool = False
+        self,
+        modules: Sequence[nnx.Module],
+        settings: Adam,
+        *,
+        accumulates: bool = False,
+        rate_factors: Sequence[float] | None = None,
     ) -> JaxOptimizer:
-        return JaxOptimizer(modules, settings, self._device, accumulates)
+        return JaxOptimizer(modules, settings, self._device, accumulates, rate_factors)
 
     def stage(
         self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False

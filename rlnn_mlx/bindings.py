@@ -9,7 +9,8 @@ from rlnn_core.blocks import (
     policy_losses,
     value_losses,
 )
-from rlnn_core.learners import dqn, graph_learner, grpo, ppo, sac, td3, token_ppo
+from rlnn_core.learners import dqn, graph_learner, grpo, mrl, ppo, sac, td3, token_ppo
+from rlnn_core.memory.factories import MemoryFactories
 from rlnn_core.networks import actor_critic, actors, critics, factories
 from rlnn_mlx.engine import ENGINE
 
@@ -122,6 +123,13 @@ class TokenPPO(token_ppo.TokenPPO):
     engine = ENGINE
 
 
+class MRL(mrl.MRL):
+    engine = ENGINE
+
+
 value_and_grad = gradients.Gradients(ENGINE).value_and_grad
 mlp = factories.Factories(ENGINE).mlp
 cnn = factories.Factories(ENGINE).cnn
+memory_norm = MemoryFactories(ENGINE).memory_norm
+memory_attention = MemoryFactories(ENGINE).memory_attention
+short_term_memory = MemoryFactories(ENGINE).short_term_memory

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -14,17 +15,22 @@ from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, rounding_factor
+from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_mlx.engine import ENGINE
 
 
 class MlxOptimizer:
     def __init__(
-        self, modules: Sequence[Module], settings: Adam, accumulates: bool, ranks: Ranks
+        self,
+        modules: Sequence[Module],
+        settings: Adam,
+        accumulates: bool,
+        ranks: Ranks,
+        rate_factors: Sequence[float] | None,
     ) -> None:
         self._ranks = ranks
         self._modules = tuple(modules)
-        self._settings = settings
+        self._settings, self._factors = settings, rate_factors
         # By owner and name, so that a layer reached through two modules is stepped once.
         owners: dict[int, tuple[str, Module]] = {}
         for index, module in enumerate(modules):
@@ -99,7 +105,12 @@ class MlxOptimizer:
             gradients = tree_map(lambda gradient: gradient * scale, gradients)
         factor = rounding_factor(ENGINE.xp, self._settings, self._adam.step + 1)
         self._adam.learning_rate = learning_rate * factor
-        self._assign(self._adam.apply_gradients(gradients, self._parameters()))
+        before = self._parameters()
+        after = self._adam.apply_gradients(gradients, before)
+        for path in after:
+            if (share := rate_factor(self._factors, path)) != 1:
+                after[path] = tree_map(partial(_part_way, share), before[path], after[path])
+        self._assign(after)
         return norm
 
     def _parameters(self) -> dict[str, Any]:
@@ -116,3 +127,7 @@ class MlxOptimizer:
     def _assign(self, parameters: dict[str, Any]) -> None:
         for path, layer in self._owners.items():
             layer.update(parameters[path])
+
+
+def _part_way(share: float, before: mx.array, after: mx.array) -> mx.array:
+    return before + share * (after - before)

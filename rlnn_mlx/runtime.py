@@ -15,6 +15,7 @@ from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime import Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
+from rlnn_mlx.layer import Layer
 from rlnn_mlx.modules import cloned, prepare, restored_on_error
 from rlnn_mlx.optimizer import MlxOptimizer
 from rlnn_mlx.ranks import joined
@@ -38,6 +39,7 @@ class Network(Module):
 
 class MlxRuntime:
     compiles = True
+    layer_type: type = Layer
 
     def __init__(self, engine: BaseEngine, device: str, ranks: Ranks = ALONE) -> None:
         self.engine, self.device, self.ranks = engine, device, ranks
@@ -53,7 +55,7 @@ class MlxRuntime:
         return mx.distributed.all_sum(array) if self.ranks.size > 1 else array
 
     def asarray(self, array: HostArray) -> mx.array:
-        return mx.array(array)
+        return mx.array(np.asarray(array, order="C"))
 
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Network:
         return Network(forward, {name: self.asarray(weight) for name, weight in weights.items()})
@@ -96,9 +98,14 @@ class MlxRuntime:
         )
 
     def optimizer(
-        self, modules: Sequence[Module], settings: Adam, *, accumulates: bool = False
+        self,
+        modules: Sequence[Module],
+        settings: Adam,
+        *,
+        accumulates: bool = False,
+        rate_factors: Sequence[float] | None = None,
     ) -> MlxOptimizer:
-        return MlxOptimizer(modules, settings, accumulates, self.ranks)
+        return MlxOptimizer(modules, settings, accumulates, self.ranks, rate_factors)
 
     def stage(
         self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False

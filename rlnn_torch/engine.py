@@ -163,6 +163,9 @@ class TorchEngine(HostKernelEngine):
     def log_softmax(self, logits: torch.Tensor) -> torch.Tensor:
         return torch.log_softmax(logits, dim=-1)
 
+    def softmax(self, logits: torch.Tensor) -> torch.Tensor:
+        return torch.softmax(logits, dim=-1)
+
     def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         return functional.linear(x, weight, bias)
 

@@ -10,7 +10,7 @@ import torch
 from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam
+from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor
 from rlnn_torch.engine import ENGINE, detached
 from rlnn_torch.ranks import add_up
 
@@ -18,15 +18,24 @@ _MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 
 
 class TorchOptimizer:
-    def __init__(self, modules: Sequence[torch.nn.Module], settings: Adam, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        modules: Sequence[torch.nn.Module],
+        settings: Adam,
+        ranks: Ranks,
+        rate_factors: Sequence[float] | None,
+    ) -> None:
         self._ranks = ranks
         self._modules = tuple(modules)
         self._max_norm = settings.max_grad_norm
         everything = torch.nn.ModuleList(modules).named_parameters()
         self._named = {name: p for name, p in everything if p.requires_grad}
         self._parameters = list(self._named.values())
+        groups: dict[float, list[torch.nn.Parameter]] = {}
+        for name, p in self._named.items():
+            groups.setdefault(rate_factor(rate_factors, name), []).append(p)
         self._adam = torch.optim.AdamW(
-            self._parameters,
+            [{"params": own, "factor": factor} for factor, own in groups.items()],
             betas=(settings.beta1, settings.beta2),
             eps=settings.eps,
             weight_decay=settings.weight_decay,
@@ -88,7 +97,8 @@ class TorchOptimizer:
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
             torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
-        self._adam.param_groups[0]["lr"] = learning_rate
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate if group["factor"] == 1 else learning_rate * group["factor"]
         self._adam.step()
         self._forget_gradients()
         return norm

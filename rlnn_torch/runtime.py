@@ -15,6 +15,7 @@ from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime import Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_torch.engine import ENGINE
+from rlnn_torch.layer import Layer
 from rlnn_torch.optimizer import TorchOptimizer
 from rlnn_torch.ranks import add_up, joined
 
@@ -39,6 +40,7 @@ class Network(torch.nn.Module):
 
 class TorchRuntime:
     compiles = False
+    layer_type: type = Layer
 
     def __init__(self, engine: BaseEngine, device: str, ranks: Ranks = ALONE) -> None:
         self.engine, self.device, self.ranks = engine, device, ranks
@@ -101,9 +103,14 @@ class TorchRuntime:
         return None
 
     def optimizer(
-        self, modules: Sequence[torch.nn.Module], settings: Adam, *, accumulates: bool = False
+        self,
+        modules: Sequence[torch.nn.Module],
+        settings: Adam,
+        *,
+        accumulates: bool = False,
+        rate_factors: Sequence[float] | None = None,
     ) -> TorchOptimizer:
-        return TorchOptimizer(modules, settings, self.ranks)
+        return TorchOptimizer(modules, settings, self.ranks, rate_factors)
 
     def stage(
         self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from small_learners import make
+from small_memory import recall
 from tiny_models import grpo, sevens, token_ppo
 
 from rlnn_core import EntropyFilterConfig, high_entropy_mask, whiten
@@ -54,6 +55,12 @@ def results(rl, folder, parallel):
     with_critic = token_ppo(rl, folder, settings)
     records.append(with_critic.step())
     found |= {f"token_ppo.{name}": x for name, x in moments(with_critic).items()}
+    memory = recall(
+        rl, {"data_parallel": parallel, "batch_size": 5, "model.norm_type": "positional"}
+    )
+    found["mrl_metrics"] = [x for _, x in sorted(memory.step().items()) if isinstance(x, float)]
+    found |= {f"mrl.{name}": x for name, x in moments(memory).items()}
+    found["mrl_statistic"] = memory.weights()["memory_attention.layer0_norm_ema_rms"]
     names = ("loss", "grad_norm", "reward_mean", "completion_length")
     return {**found, "grpo_metrics": [[x[k] for k in names] for x in records]}, agent
 

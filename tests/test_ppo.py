@@ -137,7 +137,9 @@ def test_reset_steps_enter_no_loss(rl):
 
 def test_it_stops_at_the_steps_asked_for():
     seen = []
-    rlnn_torch.PPO("CartPole-v1", SMALL).learn(150, on_update=lambda r: seen.append(r["steps"]))
+    rlnn_torch.PPO("CartPole-v1", SMALL).learn(
+        150, callbacks=[lambda _, r: seen.append(r["steps"])]
+    )
     assert seen == [64, 128, 152]
 
 

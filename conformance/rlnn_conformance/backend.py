@@ -9,6 +9,7 @@ from rlnn_conformance.blocks import BLOCKS, NETWORKS
 from rlnn_conformance.check import Check
 from rlnn_conformance.properties import (
     ENGINE_PROPERTIES,
+    MEMORY_PROPERTIES,
     NETWORK_PROPERTIES,
     PROPERTIES,
     RUNTIME_PROPERTIES,
@@ -100,6 +101,7 @@ def checks_of(backend: Backend, *, generate_code: bool = False) -> list[Check]:
     return [
         *(Check(prop, _without_formula("engine", engine)) for prop in ENGINE_PROPERTIES),
         *(Check(prop, _without_formula("runtime", engine)) for prop in RUNTIME_PROPERTIES),
+        *(Check(prop, _without_formula("memory", engine)) for prop in MEMORY_PROPERTIES),
         *(x for name in NETWORKS for x in network_checks(engine, name, _exported(backend, name))),
         *(Check(prop, each) for each in subjects for prop in PROPERTIES if prop.applies(each.spec)),
     ]

@@ -27,10 +27,14 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 def add_new_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("algorithm", choices=ALGORITHMS)
     parser.add_argument("--env", metavar="ID", help="a Gymnasium id, such as CartPole-v1")
-    parser.add_argument("--data", metavar="FILE", help="prompts, as JSONL, JSON, CSV or Parquet")
+    parser.add_argument(
+        "--data", metavar="FILE", help="prompts or conversations, as JSONL, JSON, CSV or Parquet"
+    )
     parser.add_argument("--eval-data", metavar="FILE", help="(default: a share of --data)")
     parser.add_argument(
-        "--steps", metavar="N", help="environment steps, or a language model's updates"
+        "--steps",
+        metavar="N",
+        help="environment steps, a language model's updates, or mrl's epochs",
     )
     add_hardware(parser, "the best here")
     parser.add_argument(

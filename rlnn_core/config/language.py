@@ -7,14 +7,13 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlnn_core.checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT, Range
+from rlnn_core.checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT
 from rlnn_core.config.run import RunConfig
-from rlnn_core.config.settings import COUNT, NATURAL, Settings, within
+from rlnn_core.config.settings import COUNT, NATURAL, PROPER_SHARE, Settings, within
 from rlnn_core.errors import ConfigError
 from rlnn_core.maths.schedules import Schedule
 from rlnn_core.maths.support import SHARE
 
-_SOME = Range(0.0, 1.0, "strictly between 0 and 1", open_low=True, open_high=True)
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -41,7 +40,7 @@ class LanguageConfig(RunConfig):
     data: str | None = None
     """A file of prompts. Without one, the built-in addition task."""
     eval_data: str | None = None
-    eval_fraction: float = within(0.1, _SOME)
+    eval_fraction: float = within(0.1, PROPER_SHARE)
     """The share of the distinct prompts that is held out if there is no `eval_data`."""
     prompt_column: str | None = None
     answer_column: str | None = None

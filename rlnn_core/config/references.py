@@ -5,6 +5,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from rlnn_core.errors import ConfigError
@@ -25,3 +26,14 @@ def find_function(setting: str, reference: str) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigError(f"{setting}: {reference!r} is a {type(found).__name__}, not a function")
     return found  # type: ignore[no-any-return]
+
+
+def anchored(name: str | None) -> str | None:
+    """Absolute if it names a path, so that a run resumes from any working folder."""
+    path = Path(name or "").expanduser()
+    return str(path.absolute()) if name and path.exists() else name
+
+
+def anchored_function(reference: str) -> str:
+    source, _, name = reference.rpartition(":")
+    return f"{anchored(source)}:{name}" if source.endswith(".py") else reference

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 COUNT = checks.Range(1, float("inf"), "at least 1")
 NATURAL = checks.Range(0, float("inf"), "at least 0")
+PROPER_SHARE = checks.Range(0.0, 1.0, "strictly between 0 and 1", open_low=True, open_high=True)
 
 
 def within(default: T, allowed: checks.Range) -> T:
@@ -44,8 +45,8 @@ def without_none(annotation: Any) -> tuple[Any, bool]:
 
 def _checked(name: str, value: Any, annotation: Any, allowed: checks.Range) -> Any:
     kind, optional = without_none(annotation)
-    if value is None and optional:
-        return None
+    if (value is None and optional) or kind is Any:
+        return value
     if get_origin(kind) is Literal:
         checks.choice(name, value, get_args(kind))
     elif get_origin(kind) is tuple:

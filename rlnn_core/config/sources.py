@@ -32,6 +32,7 @@ def merge(
     """
     if not isinstance(base, Settings) or not isinstance(update, Mapping):
         raise ConfigError(f"expected settings and a mapping, got {base!r:.40} and {update!r:.40}")
+    base = _with_tables(base, update)
     kinds = dict(_kinds(base))
     changes = {}
     for key, value in _flat(update):
@@ -97,6 +98,18 @@ def _merge_toml(base: S, document: dict[str, Any], file: Path) -> S:
     return merge(base, {**dict(_flat(document)), **dict(_flat(inner))}, on_unknown=warn)
 
 
+def _with_tables(base: S, update: Mapping[str, Any]) -> S:
+    """An optional table that `update` has keys of starts from its defaults."""
+    wanted = {key.partition(".")[0] for key, _ in _flat(update) if "." in key}
+    kinds = {x.name: without_none(x.type)[0] for x in fields(base) if x.name in wanted}
+    absent = {k: x() for k, x in kinds.items() if _is_table(x) and getattr(base, k) is None}
+    return replace(base, **absent)
+
+
+def _is_table(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Settings)
+
+
 def _kinds(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for setting in fields(settings):
         yield prefix + setting.name, setting.type
@@ -113,20 +126,37 @@ def _flat(update: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, An
 
 
 def _replaced(base: S, changes: Mapping[str, Any]) -> S:
+    """A table's keys change together, as its checks may span several."""
     own = {key: value for key, value in changes.items() if "." not in key}
-    for key, value in changes.items():
-        table, dot, name = key.partition(".")
+    for table in dict.fromkeys(key.partition(".")[0] for key in changes if "." in key):
+        keys = {k.partition(".")[2]: x for k, x in changes.items() if k.startswith(f"{table}.")}
         try:
-            if dot:
-                own[table] = replace(own.get(table, getattr(base, table)), **{name: value})
+            own[table] = replace(own.get(table, getattr(base, table)), **keys)
         except ConfigError as error:
             raise ConfigError(f"{table}.{error}") from None
     return replace(base, **own)
 
 
+def _tables(key: str, given: Any, kind: Any) -> tuple[Settings, ...]:
+    """An array of tables, such as `[[stages]]`. An error counts them from 1."""
+    if not isinstance(given, list | tuple):
+        raise ConfigError(f"{key} is a list of tables; write each as [[{key}]] in a TOML file")
+    tables = []
+    for number, table in enumerate(given, 1):
+        try:
+            tables.append(table if isinstance(table, kind) else merge(kind(), table, nulls=True))
+        except ConfigError as error:
+            raise ConfigError(f"{key.removesuffix('s')} {number}: {error}") from None
+    return tuple(tables)
+
+
 def _coerced(key: str, value: Any, annotation: Any) -> Any:
     kind, optional = without_none(annotation)
-    if isinstance(kind, type) and issubclass(kind, Settings) and not isinstance(value, kind):
+    if kind is Any or (optional and value is None):
+        return value
+    if get_origin(kind) is tuple and _is_table(get_args(kind)[0]):
+        return _tables(key, value, get_args(kind)[0])
+    if _is_table(kind) and not isinstance(value, kind):
         raise ConfigError(f"{key} is a table; set its keys, such as {key}.{fields(kind)[0].name}")
     if optional and isinstance(value, str) and value.strip().lower() == "none":
         return None

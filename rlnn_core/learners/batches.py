@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from rlnn_core.arrays import HostArray
 from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import ArgumentTypeError, ShapeError
 from rlnn_core.value_checks import refuse
@@ -23,6 +24,28 @@ def checked_rollout(rollout: Rollout, collector: Collector, *, bounded: bool = F
 
 def checked_transitions(batch: Transitions, collector: Collector) -> Transitions:
     return _checked(batch, Transitions, ("batch",), collector, True)
+
+
+def checked_observations(name: str, given: Any, collector: Collector) -> tuple[HostArray, bool]:
+    """An environment's own observations as an encoded batch, and whether there was just one."""
+    if isinstance(given, tuple) and any(isinstance(x, dict) for x in given):
+        raise ArgumentTypeError(f"{name} holds the info dict too; pass the observation alone")
+    encode, values = collector.encode, np.asarray(given)
+    single = values.shape == encode.shape
+    if not single and values.shape[1:] != encode.shape:
+        raise ShapeError(
+            f"{name} has shape {values.shape}, but needs {encode.shape} or a batch of that"
+        )
+    refuse(name, values, ~np.isfinite(values), "finite")
+    return encode(values[None] if single else values), single
+
+
+def one_each(name: str, given: Any, shape: tuple[int, ...]) -> HostArray:
+    values = np.asarray(given)
+    if values.shape != shape:
+        raise ShapeError(f"{name} has shape {values.shape}, but the last explore() needs {shape}")
+    refuse(name, values, ~np.isfinite(values), "finite")
+    return values.reshape(-1)
 
 
 def _checked(

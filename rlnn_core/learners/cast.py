@@ -14,7 +14,7 @@ from rlnn_core.lm.replica import Replica
 from rlnn_core.lm.role import LanguageRole
 from rlnn_core.lm.rollouts import lighter
 from rlnn_core.registry import load_backend
-from rlnn_core.runtime import Module, Runtime
+from rlnn_core.runtime import Module, Runtime, start_runtime
 from rlnn_core.text.rewards import Rewards
 
 
@@ -53,8 +53,8 @@ class Cast:
 
     def runtime(self) -> Runtime:
         if self._runtime is None:
-            runtime = load_backend(self.backend).runtime(self.device)
-            self._runtime = runtime.parallel() if self.config.data_parallel else runtime
+            engine, parallel = load_backend(self.backend), self.config.data_parallel
+            self._runtime = start_runtime(engine, self.device, data_parallel=parallel)
         return self._runtime
 
     @property

@@ -14,13 +14,13 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.config.sources import merge
 from rlnn_core.data.rollout import Rollout, along_time
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, require_extra
+from rlnn_core.learners.batches import checked_observations, one_each
 from rlnn_core.learners.configs import EnvLearnerConfig
-from rlnn_core.learners.learner import Callback, Counters, Learner, Record
+from rlnn_core.learners.learner import Callback, Counters, Learner
 from rlnn_core.networks.network import Network, TrainingState
 from rlnn_core.records import mean_numbers
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import RandomStream, Stateful, nested, part_of, require_layout
-from rlnn_core.value_checks import refuse
 
 if TYPE_CHECKING:
     from rlnn_core.data.envs import AnyEnv, EnvSource
@@ -97,18 +97,12 @@ class EnvLearner(Learner):
         """Environment steps taken so far."""
         return self._collector.steps
 
-    def learn(
-        self,
-        steps: int,
-        *,
-        callbacks: Sequence[Callback] = (),
-        on_update: Callable[[Record], None] | None = None,
-    ) -> Self:
+    def learn(self, steps: int, *, callbacks: Sequence[Callback] = ()) -> Self:
         """Collect and update until `steps` in all, rounded up to a multiple of the copies.
 
         Schedules end at `steps`. A record holds `steps`, the mean of each metric since the last
         record, and the `episode_returns` since then. Each callback is given this learner and the
-        record, and `on_update` the record alone.
+        record.
         """
         checks.whole_number("steps", steps)
         reported = self.steps
@@ -125,8 +119,6 @@ class EnvLearner(Learner):
                 window, reported = [], self.steps
                 for callback in callbacks:
                     callback(self, record)
-                if on_update is not None:
-                    on_update(record)
         self._stopping = False
         return self
 
@@ -149,7 +141,7 @@ class EnvLearner(Learner):
         """An exploring action for your own environment, or a batch of them. Then call `observe`."""
         if self.runtime.ranks.size > 1:
             raise ArgumentValueError("ranks must all see one rollout; use step() or collect()")
-        encoded, single = self._encoded("observations", observations)
+        encoded, single = checked_observations("observations", observations, self._collector)
         self._draw_from(len(encoded))
         inputs = self._collector.inputs(encoded, learning=True)
         self._explored = inputs, self._explore(inputs), single
@@ -173,17 +165,19 @@ class EnvLearner(Learner):
             raise ArgumentValueError("observe() completes an explore(); call that first")
         checks.number("progress", progress, checks.UNIT)
         inputs, actions, single = self._explored
-        successors, _ = self._encoded("next_observations", next_observations)
+        successors, _ = checked_observations(
+            "next_observations", next_observations, self._collector
+        )
         if len(successors) != len(inputs):
             raise ShapeError(f"next_observations has {len(successors)} rows, not {len(inputs)}")
         shape = () if single else (len(inputs),)
         step = Rollout(
             inputs,
             actions,
-            _one_each("rewards", rewards, shape).astype(np.float32),
+            one_each("rewards", rewards, shape).astype(np.float32),
             self._collector.inputs(successors),
-            _one_each("terminated", terminated, shape) != 0,
-            _one_each("truncated", truncated, shape) != 0,
+            one_each("terminated", terminated, shape) != 0,
+            one_each("truncated", truncated, shape) != 0,
         )
         self._explored = None
         self._collector.steps += len(inputs)
@@ -195,7 +189,7 @@ class EnvLearner(Learner):
 
     def act(self, observations: Any) -> HostArray:
         """The greedy action for one of the environment's observations, or for a batch of them."""
-        encoded, single = self._encoded("observations", observations)
+        encoded, single = checked_observations("observations", observations, self._collector)
         chosen = self.engine.to_numpy(self._greedy(self._collector.inputs(encoded)))
         actions = self._collector.decode(self._sane(chosen))
         return actions[0] if single else actions
@@ -278,23 +272,3 @@ class EnvLearner(Learner):
         if (chosen < 0).any() if discrete else not np.isfinite(chosen).all():
             self._require_finite({"the policy's output": math.nan})
         return chosen
-
-    def _encoded(self, name: str, observations: Any) -> tuple[HostArray, bool]:
-        if isinstance(observations, tuple) and any(isinstance(x, dict) for x in observations):
-            raise ArgumentTypeError(f"{name} holds the info dict too; pass the observation alone")
-        encode, given = self._collector.encode, np.asarray(observations)
-        single = given.shape == encode.shape
-        if not single and given.shape[1:] != encode.shape:
-            raise ShapeError(
-                f"{name} has shape {given.shape}, but needs {encode.shape} or a batch of that"
-            )
-        refuse(name, given, ~np.isfinite(given), "finite")
-        return encode(given[None] if single else given), single
-
-
-def _one_each(name: str, given: Any, shape: tuple[int, ...]) -> HostArray:
-    values = np.asarray(given)
-    if values.shape != shape:
-        raise ShapeError(f"{name} has shape {values.shape}, but the last explore() needs {shape}")
-    refuse(name, values, ~np.isfinite(values), "finite")
-    return values.reshape(-1)

@@ -21,11 +21,12 @@ from rlnn_core.learners.learner import Record
 from rlnn_core.lm.packing import Tokens
 from rlnn_core.lm.protocols import Sampler, Tokenizer
 from rlnn_core.lm.records import Prompt
-from rlnn_core.runtime import Module
+from rlnn_core.runtime import Module, as_on_rank_zero
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful
-from rlnn_core.text.examples import Example, Source
+from rlnn_core.text.examples import Example
 from rlnn_core.text.rewards import RewardFunction, Scored
+from rlnn_core.text.tables import Source
 
 _USUAL: dict[str, Interface] = {
     "generate": usual.generate,
@@ -70,8 +71,7 @@ class GraphLearner(LanguageLearner):
             raise GraphError(f"the graph needs a call on the role {missing[0]!r}")
         if config.use_compile and not self.runtime.compiles:
             _log.warning("use_compile does not apply on %s, which runs eagerly", self.engine.name)
-        if model is not None and ranks.size > 1:
-            self.runtime.set_weights(model, ranks.first(lambda: self.runtime.weights(model)))
+        model = None if model is None else as_on_rank_zero(self.runtime, model)
         device = None if config.ray_gpus else self.runtime.device
         cast = Cast(
             self.engine.name,

@@ -11,8 +11,8 @@ from rlnn_core.learners.grpo_update import GRPOUpdate
 from rlnn_core.lm.protocols import Sampler, Tokenizer
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
 from rlnn_core.runtime import Module
-from rlnn_core.text.examples import Source
 from rlnn_core.text.rewards import RewardFunction
+from rlnn_core.text.tables import Source
 
 _log = logging.getLogger("rlnn")
 

@@ -21,9 +21,10 @@ from rlnn_core.lm.protocols import Tokenizer
 from rlnn_core.lm.tokenizer import HubTokenizer, reply_text
 from rlnn_core.storage.files import Location, writing
 from rlnn_core.storage.state import Stateful
-from rlnn_core.text.examples import Example, Prompt, Source, read_examples, report
+from rlnn_core.text.examples import Example, Prompt, read_examples, report
 from rlnn_core.text.plan import Plan
 from rlnn_core.text.rewards import RewardFunction, TrainerState
+from rlnn_core.text.tables import Source
 from rlnn_core.text.task import Task
 
 _GENERATION = "generation_config.json"

@@ -12,7 +12,7 @@ from rlnn_core.arrays import Array
 from rlnn_core.blocks.bound import Bound
 from rlnn_core.config.settings import Settings
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
-from rlnn_core.runtime import Runtime
+from rlnn_core.runtime import Runtime, start_runtime
 from rlnn_core.storage.checkpoint import Checkpoint, open_checkpoint, write_checkpoint
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful, nested, part_of, require_layout
@@ -63,7 +63,7 @@ class Learner(Bound, ABC):
         parts = {
             k: part for k, part in self._parts().items() if replay or not k.startswith(_REPLAY)
         }
-        settings = json.loads(json.dumps(asdict(self.config)))
+        settings = self._stored_config()
         for name in self._structural:
             theirs = checkpoint.about.get("config", {}).get(name)
             ours = settings[name]
@@ -83,9 +83,13 @@ class Learner(Bound, ABC):
         return nested({name: part.state() for name, part in self._parts().items()})
 
     def _about(self) -> dict[str, Any]:
+        config = self._stored_config()
+        return {"algorithm": self.algorithm, "backend": self.engine.name, "config": config}
+
+    def _stored_config(self) -> dict[str, Any]:
         own = {setting.name for setting in fields(self._config_type)}
         config = {name: x for name, x in asdict(self.config).items() if name in own}
-        return {"algorithm": self.algorithm, "backend": self.engine.name, "config": config}
+        return dict(json.loads(json.dumps(config, default=repr)))  # A setting may be a function.
 
     @classmethod
     def _opened(cls, path: Location) -> Checkpoint:
@@ -101,10 +105,8 @@ class Learner(Bound, ABC):
             raise ArgumentTypeError(f"config must be a {wanted}, got {type(config).__name__}")
 
     def _start_runtime(self, device: str | None) -> None:
-        runtime = self.engine.runtime(device)
-        self.runtime = (
-            runtime.parallel() if getattr(self.config, "data_parallel", False) else runtime
-        )
+        parallel = getattr(self.config, "data_parallel", False)
+        self.runtime = start_runtime(self.engine, device, data_parallel=parallel)
 
     def _stops(self) -> bool:
         """If one rank is asked to, all do."""
@@ -123,7 +125,7 @@ class Learner(Bound, ABC):
 
 
 class Counters:
-    """Whole-number attributes of any objects, as one part of a checkpoint."""
+    """Plain attributes of any objects, as one part of a checkpoint."""
 
     def __init__(self, **owners: object) -> None:
         self._owners = owners

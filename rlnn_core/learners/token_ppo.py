@@ -17,8 +17,8 @@ from rlnn_core.maths.policy_losses import ppo_policy_loss
 from rlnn_core.maths.value_losses import clipped_value_loss
 from rlnn_core.records import Estimate, Loss
 from rlnn_core.runtime import Module
-from rlnn_core.text.examples import Source
 from rlnn_core.text.rewards import RewardFunction
+from rlnn_core.text.tables import Source
 
 
 class TokenPPO(GraphLearner):

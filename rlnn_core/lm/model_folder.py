@@ -6,29 +6,37 @@ from typing import Any
 
 from rlnn_core.errors import ModelError, require_extra
 
-_NEEDED = ["*.json", "model*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_NEEDED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _LIMITS = ("max_position_embeddings", "n_positions")
 
 
 def find_model(name: str) -> Path:
     """A local folder, or else the hub's model of that name, which is downloaded once."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        require_extra("llm", "huggingface_hub")
-        from huggingface_hub import snapshot_download
-
-        try:
-            folder = Path(snapshot_download(name, allow_patterns=_NEEDED, ignore_patterns=["*/*"]))
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise ModelError(
-                f"model_name {name!r} is neither a folder (there is no {folder.absolute()}) nor a "
-                f"model that the hub gave: {cause}"
-            ) from error
+    folder = _found("model_name", name, [*_NEEDED, "model*.safetensors"])
     read_config(folder)
     if not any(folder.glob("model*.safetensors")):
         raise ModelError(f"model_name {name!r} has no model*.safetensors; convert its weights")
     return folder.absolute()
+
+
+def find_tokenizer(name: str) -> Path:
+    return _found("tokenizer", name, _NEEDED)
+
+
+def _found(setting: str, name: str, files: list[str]) -> Path:
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    require_extra("llm", "huggingface_hub")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{setting} {name!r} is neither a folder (there is no {folder.absolute()}) nor a "
+            f"model that the hub gave: {cause}"
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -11,17 +11,21 @@ from rlnn_core.lm.protocols import Tokenizer
 from rlnn_core.text.examples import Prompt
 
 
+def load_tokenizer(folder: Path) -> Any:
+    require_extra("llm", "transformers", "jinja2")
+    from transformers import AutoTokenizer
+
+    if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
+        raise ModelError(f"{folder} has no tokenizer")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
+
+
 class HubTokenizer:
     def __init__(self, folder: Path, config: LanguageConfig) -> None:
-        require_extra("llm", "transformers", "jinja2")
-        from transformers import AutoTokenizer
-
-        if not any(folder.glob("tokenizer*")) and not any(folder.glob("vocab*")):
-            raise ModelError(f"{folder} has no tokenizer")
-        try:
-            self._inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
+        self._inner = load_tokenizer(folder)
         self._system = config.system_prompt
         self._wraps = config.use_chat_template and bool(self._inner.chat_template)
         stops: list[Any] = [self._inner.eos_token_id]

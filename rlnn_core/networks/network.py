@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,7 +14,7 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.bound import Bound
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, TracingError
 from rlnn_core.records import Loss
-from rlnn_core.runtime import Adam, Module
+from rlnn_core.runtime import Adam, Module, as_on_rank_zero, start_runtime
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import RandomStream, State, nested, part_of, require_layout
 from rlnn_core.storage.tensors import read_tensors, write_tensors
@@ -42,11 +41,8 @@ class Network(Bound):
     ) -> None:
         if not isinstance(adam, Adam | None):
             raise ArgumentTypeError(f"adam must be an Adam(...), got {adam!r}")
-        runtime = self.engine.runtime(device)
-        self._runtime = runtime = runtime.parallel() if data_parallel else runtime
-        modules = {name: runtime.adopt(module, name) for name, module in trained.items()}
-        for module in modules.values() if runtime.ranks.size > 1 else ():
-            runtime.set_weights(module, runtime.ranks.first(partial(runtime.weights, module)))
+        self._runtime = runtime = start_runtime(self.engine, device, data_parallel=data_parallel)
+        modules = {k: as_on_rank_zero(runtime, runtime.adopt(x, k)) for k, x in trained.items()}
         self._identities = set().union(*map(runtime.identities, modules.values()))
         if not self._identities:
             raise ArgumentValueError(f"{' and '.join(modules)} has no weight that trains")

@@ -5,20 +5,15 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from os import PathLike
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from rlnn_core.errors import DataError, suggestion
-from rlnn_core.text.tables import Row, named_row, plain_name, read_rows
+from rlnn_core.text.tables import Row, Source, plain_name, rows_of
 
 Prompt: TypeAlias = str | list[dict[str, str]]
 """Plain text, or chat messages with a `role` and a `content`."""
-
-Source: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
-"""A file, or its rows."""
 
 PROMPT_COLUMNS = (
     *("prompt", "messages", "question", "problem", "query", "instruction"),
@@ -52,12 +47,7 @@ def read_examples(
     source: Source, name: str, prompt_column: str | None, answer_column: str | None
 ) -> list[Example]:
     chosen = [plain_name(column) for column in (prompt_column, answer_column) if column]
-    if isinstance(source, (str, PathLike)):
-        rows = read_rows(Path(source).expanduser(), {*chosen, *PROMPT_COLUMNS, *ANSWER_COLUMNS})
-    else:
-        rows = [named_row(f"{name}, row {number}", row) for number, row in enumerate(source, 1)]
-    if not rows:
-        raise DataError(f"{name} has no rows")
+    rows = rows_of(source, name, {*chosen, *PROMPT_COLUMNS, *ANSWER_COLUMNS})
     prompts = _column(rows, "prompt_column", prompt_column, PROMPT_COLUMNS)
     answers = _column(rows, "answer_column", answer_column, ANSWER_COLUMNS)
     if prompts is None:
@@ -79,7 +69,8 @@ def read_examples(
     return examples
 
 
-def report(examples: Sequence[Example], what: str) -> None:
+def report(examples: Sequence[Any], what: str) -> None:
+    """Warn of some rows, each of which has a `place`."""
     if examples:
         places = "; ".join(example.place for example in examples[:_PLACES_SHOWN])
         more = "; …" * (len(examples) > _PLACES_SHOWN)

@@ -4,11 +4,15 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from rlnn_core.errors import DataError, require_extra
+
+Source: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
+"""A file, or its rows."""
 
 MAX_FILE_BYTES = 2**30
 MAX_ROW_CHARACTERS = 2**20
@@ -29,6 +33,15 @@ def plain_name(column: object) -> str:
     return re.sub(r"[\s-]+", "_", str(column).strip().lower())
 
 
+def rows_of(source: Source, name: str, landmarks: Collection[str]) -> list[Row]:
+    """Errors call rows that are not from a file `name`."""
+    if isinstance(source, str | PathLike):
+        return read_rows(Path(source).expanduser(), landmarks)
+    if not (rows := [named_row(f"{name}, row {n}", row) for n, row in enumerate(source, 1)]):
+        raise DataError(f"{name} has no rows")
+    return rows
+
+
 def read_rows(path: Path, landmarks: Collection[str]) -> list[Row]:
     """A CSV's header is the first line with a column among `landmarks`."""
     try:
@@ -42,7 +55,7 @@ def read_rows(path: Path, landmarks: Collection[str]) -> list[Row]:
     if is_parquet:
         found = _of_parquet(path)
     elif path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip()[:1] in ("{", "["):
-        found = _of_json(path, text)
+        found = _of_json(path, text, landmarks)
     elif path.suffix.lower() == ".parquet":
         raise DataError(f"{path} is not a Parquet file")
     else:
@@ -84,13 +97,14 @@ def _decoded(path: Path, content: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _of_json(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+def _of_json(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tuple[str, Any]]:
     """One array of rows, rows one after another, or one object that holds rows or columns."""
     body = text.rstrip()
     start = len(body) - len(body.lstrip())
     is_array = body[start : start + 1] == "[" and body.endswith("]")
     values = list(_json_values(path, body[:-1] if is_array else body, start + is_array))
-    if not is_array and len(values) == 1 and (inner := _held_rows(values[0][2])) is not None:
+    whole = values[0][2] if not is_array and len(values) == 1 else None
+    if (inner := _held_rows(whole, landmarks)) is not None:
         yield from _numbered(path, inner)
         return
     for place, characters, value in values:
@@ -112,9 +126,11 @@ def _json_values(path: Path, text: str, position: int) -> Iterator[tuple[str, in
         yield f"{path}, line {line}", position - counted, value
 
 
-def _held_rows(document: Any) -> list[Any] | None:
+def _held_rows(document: Any, landmarks: Collection[str]) -> list[Any] | None:
     """The rows of `{"data": [rows]}`, or of `{column: [values]}`. None if it is one row itself."""
     if not isinstance(document, dict):
+        return None
+    if any(plain_name(name) in landmarks and isinstance(x, str) for name, x in document.items()):
         return None
     if document and all(isinstance(x, dict) for x in document.values()):  # As pandas writes it.
         labels = next(iter(document.values()))

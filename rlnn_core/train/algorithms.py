@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rlnn_core.config.grpo import GRPOConfig
+from rlnn_core.config.mrl import MRLConfig
 from rlnn_core.config.run import RunConfig
 from rlnn_core.config.token_ppo import TokenPPOConfig
 from rlnn_core.train import env_config
@@ -22,4 +23,5 @@ ALGORITHMS = {
     "dqn": Algorithm(env_config.DQNRunConfig, _ENV_JOB),
     "grpo": Algorithm(GRPOConfig, _LANGUAGE_JOB),
     "token-ppo": Algorithm(TokenPPOConfig, _LANGUAGE_JOB),
+    "mrl": Algorithm(MRLConfig, "rlnn_core.train.memory_job:MemoryJob"),
 }

@@ -18,9 +18,8 @@ from rlnn_core.learners.sac import SAC
 from rlnn_core.learners.td3 import TD3
 from rlnn_core.storage.tensors import read_tensors, write_tensors
 from rlnn_core.train.env_config import EnvRunConfig
-from rlnn_core.train.job import Job, crossed
+from rlnn_core.train.job import WEIGHTS, Job, crossed
 
-WEIGHTS = "weights.safetensors"
 _LEARNERS = {learner.algorithm: learner for learner in (PPO, SAC, TD3, DQN)}
 _RECENT_EPISODES = 20
 

@@ -1,12 +1,15 @@
 """What a run needs to know about one family of learners."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from rlnn_core.engine import BaseEngine
-from rlnn_core.learners.learner import Record
+from rlnn_core.learners.learner import Callback, Record
+
+WEIGHTS = "weights.safetensors"
 
 
 class Job(ABC):
@@ -45,6 +48,17 @@ class Job(ABC):
 
     def resolved(self) -> dict[str, Any]:
         return {"algorithm": self.algorithm, **asdict(self.config)}
+
+    def prepare(self, learner: Any) -> bool:
+        """Do what comes before the first score, and say whether that trained anything."""
+        return False
+
+    def learn(self, learner: Any, callbacks: Sequence[Callback]) -> None:
+        learner.learn(self.total, callbacks=callbacks)
+
+    def details(self, learner: Any) -> dict[str, Any]:
+        """More for the summary, after the last score."""
+        return {}
 
     def begin(self, learner: Any) -> None:  # noqa: B027
         """Training is about to start, or to go on."""

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from rlnn_core.blocks.bound import bind
 from rlnn_core.config.language import LanguageConfig
+from rlnn_core.config.references import anchored, anchored_function
 from rlnn_core.engine import BaseEngine
 from rlnn_core.learners.grpo import GRPO
 from rlnn_core.learners.language_learner import LanguageLearner
@@ -101,16 +102,6 @@ class LanguageJob(Job):
 
 
 def _anchored(config: LanguageConfig) -> LanguageConfig:
-    """With its paths absolute, so that the run resumes from any working folder."""
-
-    def anchored(name: str | None) -> str | None:
-        path = Path(name or "").expanduser()
-        return str(path.absolute()) if name and path.exists() else name
-
-    def anchored_function(reference: str) -> str:
-        source, _, name = reference.rpartition(":")
-        return f"{anchored(source)}:{name}" if source.endswith(".py") else reference
-
     paths = {
         name: anchored(getattr(config, name))
         for name in ("data", "eval_data", "model_name", "reward_model")

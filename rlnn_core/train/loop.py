@@ -46,7 +46,10 @@ class Loop:
             file=TERMINAL.out,
         )
         if self._initial_score is None:
+            trained = job.prepare(learner)
             self._initial_score = job.score(learner)
+            if trained:
+                self._save()
         resume = f"go on with rlnn resume {shlex.quote(str(path))}"
         try:
             with stopping_gently(learner.stop) as signals:
@@ -101,7 +104,7 @@ class Loop:
 
         with closing(log), bar:
             self._clock = time.perf_counter()
-            learner.learn(job.total, callbacks=[on_record])
+            job.learn(learner, [on_record])
 
     def _save(self) -> None:
         """The folder takes on a resume's settings only now that they have trained without fault."""
@@ -132,6 +135,7 @@ class Loop:
             "train_seconds": self._seconds,
             "initial_score": self._initial_score,
             "final_score": final_score,
+            **job.details(self._learner),
         }
         self._ranks.first(lambda: self._folder.save(SUMMARY, summary))
         print(

@@ -77,7 +77,7 @@ def _job(algorithm: str, config: RunConfig) -> Job:
     if (launched := launcher()) is not None:
         if not hasattr(config, "data_parallel") or config.backend not in (None, launched[0]):
             raise ConfigError(
-                f"this launcher runs ppo, grpo or token-ppo with --backend {launched[0]}"
+                f"this launcher runs ppo, grpo, token-ppo or mrl with --backend {launched[0]}"
             )
         config = replace(config, backend=launched[0], data_parallel=True)  # type: ignore[call-arg]
     job: Job = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(algorithm, config)

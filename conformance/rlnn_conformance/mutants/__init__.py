@@ -1,6 +1,6 @@
 """Faults planted on purpose, to show that the suite catches them."""
 
-from rlnn_conformance.mutants import engines, functions, gradients, networks
+from rlnn_conformance.mutants import engines, functions, gradients, memory, networks
 from rlnn_conformance.mutants.mutant import Mutant
 
 MUTANTS: tuple[Mutant, ...] = (
@@ -8,4 +8,5 @@ MUTANTS: tuple[Mutant, ...] = (
     *gradients.MUTANTS,
     *engines.MUTANTS,
     *networks.MUTANTS,
+    *memory.MUTANTS,
 )

@@ -6,6 +6,7 @@ from rlnn_conformance.properties import (
     edges,
     engine,
     gradients,
+    memory,
     networks,
     state,
     structure,
@@ -18,3 +19,4 @@ PROPERTIES = properties_of(values, gradients, edges, structure, state, arrays, t
 ENGINE_PROPERTIES = properties_of(engine)
 RUNTIME_PROPERTIES = properties_of(training)
 NETWORK_PROPERTIES = properties_of(networks)
+MEMORY_PROPERTIES = properties_of(memory)

@@ -87,7 +87,7 @@ def gae_kernel_on_large_inputs(subject: Subject, draw: Draw) -> None:
 
 @promise(share=0.3)
 def layer_kernels_equal_their_defaults(subject: Subject, draw: Draw) -> None:
-    """`linear`, `relu`, `conv2d` and `log_softmax`, and their defaults, match the oracle."""
+    """`linear`, `relu`, `conv2d` and the softmaxes, and their defaults, match the oracle."""
     engine = subject.engine
     x, weight, bias = draw.reals((3, 5)), draw.reals((3, 5)), draw.reals((3,))
     logits = x * 50 + draw.choice(0.0, 1000.0)
@@ -99,6 +99,7 @@ def layer_kernels_equal_their_defaults(subject: Subject, draw: Draw) -> None:
         ("conv2d", {**image, "stride": 2}, layers.conv2d(**image, stride=2)),
         ("linear", {"x": x, "weight": weight, "bias": bias}, product),
         ("log_softmax", {"logits": logits}, normalised),
+        ("softmax", {"logits": logits}, np.exp(normalised)),
     ):
         arrays = subject.native(case).values()
         for got in (getattr(engine, name)(*arrays), getattr(BaseEngine, name)(engine, *arrays)):

@@ -28,7 +28,12 @@ def _quadratic(engine: BaseEngine, weights: Any, x: Any) -> Any:
 
 
 def _train(
-    subject: Subject, draw: Draw, settings: dict[str, float], max_norm: float, uses: tuple[int, ...]
+    subject: Subject,
+    draw: Draw,
+    settings: dict[str, float],
+    max_norm: float,
+    uses: tuple[int, ...],
+    factors: tuple[float, ...] | None = None,
 ) -> None:
     """Steps on the sum of the modules that `uses` lists, where a repeat is a shared module."""
     runtime = subject.engine.runtime()
@@ -41,7 +46,7 @@ def _train(
         for start in starts
     ]
     optimizer = runtime.optimizer(
-        [modules[i] for i in uses], Adam(**settings, max_grad_norm=max_norm)
+        [modules[i] for i in uses], Adam(**settings, max_grad_norm=max_norm), rate_factors=factors
     )
 
     def step(optimizer: Any, x: Any, rate: Any) -> Any:
@@ -61,8 +66,8 @@ def _train(
         expect_close(
             "the gradient's norm before clipping", case, norm, np.array(math.hypot(*slopes))
         )
-        for adam, slope in zip(expected, clipped(slopes, max_norm), strict=True):
-            adam.lr = rate
+        for i, (adam, slope) in enumerate(zip(expected, clipped(slopes, max_norm), strict=True)):
+            adam.lr = rate * (factors[i // 4] if factors else 1.0)
             adam.step(slope)
     got = np.concatenate([runtime.weights(m)[name] for m in modules for name in ("w", "idle")])
     expect_close(
@@ -82,6 +87,12 @@ def gradients_are_clipped_by_global_norm(subject: Subject, draw: Draw) -> None:
     """One norm over all modules scales a large gradient down, and never a small one up."""
     for max_norm in (1.0, 100.0):
         _train(subject, draw, _SETTINGS[1], max_norm, (0, 1))
+
+
+@promise(level="training", share=0)
+def each_module_takes_its_own_rate(subject: Subject, draw: Draw) -> None:
+    """`rate_factors` scales a module's step and its decay, under one clip."""
+    _train(subject, draw, _SETTINGS[1], 1.0, (0, 1), (0.25, 1.0))
 
 
 @promise(level="training", share=0.1, shrinks=False)

@@ -1,5 +1,6 @@
 """Positions, masks and scores of tokens."""
 
+from rlnn_conformance.oracle import memory
 from rlnn_conformance.oracle import tokens as oracle
 from rlnn_conformance.spec import Spec, Stated, traits
 from rlnn_conformance.specs.distributions import CHOICES, logits_and_choices
@@ -69,7 +70,18 @@ def _entropies(draw: Draw) -> Case:
     }
 
 
+def _sentences(draw: Draw) -> Case:
+    shape = draw.shape()
+    return {
+        "token_ids": draw.integers(shape, 3),
+        "reference_ids": draw.integers(shape, 3),
+        **draw.maybe(mask=draw.mask(shape), reference_mask=draw.mask(shape)),
+        **draw.options(weights=((1.0,), (0.5, 0.25, 0.25)), smooth=(True,)),
+    }
+
+
 SPECS = (
+    Spec("bleu", FAMILY, _sentences, memory.bleu),
     Spec(
         "response_logp_positions",
         FAMILY,

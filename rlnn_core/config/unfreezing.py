@@ -1,0 +1,41 @@
+"""The forms that a stage's `unfreeze_epoch` may take."""
+
+from typing import Any
+
+from rlnn_core import checks
+from rlnn_core.errors import ConfigError, RlnnError
+
+PHASES = ("update", "fetch", "joint", "all")
+
+
+def read_schedule(given: Any) -> Any:
+    """An epoch, a function or its name, or four switches: each an epoch, or (epoch, rate)."""
+    if callable(given) or (isinstance(given, str) and ":" in given):
+        return given
+    if checks.is_number(given):
+        return _epoch(given)
+    if not isinstance(given, list | tuple) or len(given) != len(PHASES):
+        raise ConfigError(
+            f"unfreeze_epoch cannot be {given!r}: give an epoch, a function as module:function, or "
+            f"the four epochs at which {', '.join(PHASES)} begin"
+        )
+    switches = (*map(_switch, given[:-1]), _epoch(given[-1]))
+    epochs = [switch[0] if isinstance(switch, tuple) else switch for switch in switches]
+    if epochs != sorted(epochs):
+        raise ConfigError(f"unfreeze_epoch's epochs must not fall, got {epochs}")
+    return switches
+
+
+def _switch(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        return _epoch(given)
+    if len(given) != 2 or not checks.is_number(given[1]) or not checks.NON_NEGATIVE.holds(given[1]):
+        raise ConfigError(f"unfreeze_epoch holds {given!r}, where [epoch, rate] was expected")
+    return _epoch(given[0]), float(given[1])
+
+
+def _epoch(given: Any) -> int:
+    try:
+        return checks.whole_number("", given)
+    except RlnnError:
+        raise ConfigError(f"unfreeze_epoch holds {given!r}, which is no epoch") from None

@@ -1,0 +1,1 @@
+"""Memory reinforcement learning: its reward, its layers, and the parts of its trainer."""

@@ -1,0 +1,83 @@
+"""The pieces of a transformer layer. Weights are [inputs, outputs], under a common prefix."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.engine import BaseEngine
+from rlnn_core.tiles import EXCLUDED
+
+_ROTARY_BASE = 10_000.0
+_NORM_EPS = 1e-6
+
+
+def dense_weight(rng: np.random.Generator, inputs: int, outputs: int) -> HostArray:
+    return (rng.standard_normal((inputs, outputs)) / math.sqrt(inputs)).astype("f")
+
+
+def attention_weights(rng: np.random.Generator, prefix: str, dim: int) -> dict[str, HostArray]:
+    return {f"{prefix}_{x}": dense_weight(rng, dim, dim) for x in ("query", "key", "value", "out")}
+
+
+def dense(xp: Any, x: Array, weight: Array) -> Array:
+    """As one matrix product, which MLX would otherwise run once for each row of the batch."""
+    flat = xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
+    return xp.reshape(flat @ weight, (*x.shape[:-1], weight.shape[1]))
+
+
+def mean_square(xp: Any, x: Array) -> Array:
+    return xp.sum(x * x, axis=-1, keepdims=True) / x.shape[-1]
+
+
+def rms_norm(xp: Any, x: Array, weight: Array, eps: float = _NORM_EPS) -> Array:
+    return x / xp.sqrt(mean_square(xp, x) + eps) * weight
+
+
+def layer_norm(xp: Any, x: Array, weight: Array, bias: Array) -> Array:
+    return rms_norm(xp, x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1], weight, 1e-5) + bias
+
+
+def sigmoid(xp: Any, x: Array) -> Array:
+    """Through tanh, which neither overflows nor has a kink."""
+    return 0.5 + 0.5 * xp.tanh(0.5 * x)
+
+
+def attend(
+    engine: BaseEngine,
+    weights: Mapping[str, Array],
+    prefix: str,
+    queries: Array,
+    keys: Array,
+    allowed: Array,
+    *,
+    heads: int,
+    rotate_queries: bool,
+    rotate_keys: bool,
+) -> Array:
+    """From [batch, Q, D] onto [batch, K, D]. `allowed` broadcasts to [batch, Q, K], or is None."""
+    xp = engine.xp
+
+    def by_head(name: str, x: Array, rotate: bool) -> Array:
+        x = dense(xp, x, weights[f"{prefix}_{name}"])
+        x = xp.moveaxis(xp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
+        return _rotated(engine, x) if rotate else x
+
+    asking, offered = by_head("query", queries, rotate_queries), by_head("key", keys, rotate_keys)
+    scores = asking @ xp.moveaxis(offered, 2, 3) / math.sqrt(asking.shape[-1])
+    if allowed is not None:
+        scores = xp.where(allowed[:, None, :, :], scores, EXCLUDED)
+    mixed = engine.softmax(scores) @ by_head("value", keys, False)
+    joined = xp.reshape(xp.moveaxis(mixed, 1, 2), tuple(queries.shape))
+    return dense(xp, joined, weights[f"{prefix}_out"])
+
+
+def _rotated(engine: BaseEngine, x: Array) -> Array:
+    """Rotary positions (Su et al. 2021), pairing each head's two halves."""
+    xp, half = engine.xp, x.shape[-1] // 2
+    places, pairs = (xp.astype(engine.arange(n, x), x.dtype) for n in (x.shape[-2], half))
+    angles = places[:, None] * xp.exp(pairs * (-math.log(_ROTARY_BASE) / half))
+    cos, sin, first, second = xp.cos(angles), xp.sin(angles), x[..., :half], x[..., half:]
+    return xp.concat([first * cos - second * sin, first * sin + second * cos], axis=-1)
