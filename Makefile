@@ -3,13 +3,23 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test lint bench audit
+.PHONY: run test test-verl test-installs test-lowest lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
+
+# verl pins other versions of transformers and tensordict, so it has its own environment.
+test-verl: $(VENV)-verl/.ready
+	$(VENV)-verl/bin/pytest --quiet --noconftest tests/apart/test_verl.py
+
+test-installs:
+	$(PYTHON) tests/apart/installs.py
+
+test-lowest:
+	$(PYTHON) tests/apart/installs.py lowest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,4 +49,9 @@ $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 
 $(VENV)/.bench: benchmarks/requirements.txt $(VENV)/.dev
 	$(PIP) --requirement benchmarks/requirements.txt
+	@touch $@
+
+$(VENV)-verl/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)-verl
+	$(VENV)-verl/bin/pip install --quiet $$(grep ^torch== constraints.txt) verl==0.9.1 cachetools fastapi uvicorn pytest --editable '.[torch]'
 	@touch $@

@@ -22,10 +22,10 @@ MODULES = [
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if SNIPPETS[p]], ids=lambda page: page.name)
-def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch, tiny):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_engines", list(registry._engines))
-    namespace = {"__name__": "snippet"}
+    namespace = {"__name__": "snippet", "MODEL": tiny()}
     for snippet in SNIPPETS[page]:
         exec(compile(snippet, str(page), "exec"), namespace)
 

@@ -1,0 +1,52 @@
+"""Stable-Baselines3's rollout buffers, with an rlnn advantage estimator."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlnn_core.errors import ArgumentValueError, require_extra
+from rlnn_core.protocols import AdvantageEstimator
+from rlnn_core.records import Trajectory
+from rlnn_torch.bindings import GAE
+from rlnn_torch.integrations._hosts import require_estimator
+
+require_extra("sb3", "stable_baselines3")
+
+from stable_baselines3.common import buffers  # noqa: E402
+
+__all__ = ["DictRolloutBuffer", "RolloutBuffer"]
+
+_FIELDS = ("values", "next_values", "terminated", "truncated")
+
+
+class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
+    """For `rollout_buffer_class`. The `estimator` is by default GAE at the model's own γ and λ."""
+
+    def __init__(self, *args: Any, estimator: AdvantageEstimator | None = None, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self.estimator = GAE(self.gamma, self.gae_lambda) if estimator is None else estimator
+        require_estimator(self.estimator, "Stable-Baselines3", _FIELDS)
+        name = type(self.estimator).__name__
+        if "terminated" not in self.estimator.requires:
+            raise ArgumentValueError(f"{name} reads no terminated, so it would run across episodes")
+        if (gamma := getattr(self.estimator, "gamma", self.gamma)) != self.gamma:
+            raise ArgumentValueError(
+                f"{name} has gamma={gamma}, but the model bootstraps time limits with "
+                f"gamma={self.gamma}; make them equal"
+            )
+
+    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Any) -> None:
+        # SB3 has already added a time limit's bootstrap to its reward, so every end terminates.
+        ended = np.vstack([self.episode_starts[1:], dones]) != 0
+        successors = np.vstack(
+            [self.values[1:], last_values.detach().float().cpu().numpy().ravel()]
+        )
+        columns = (self.rewards, self.values, successors, ended, np.zeros_like(ended))
+        rewards, *rest = (torch.from_numpy(x).T for x in columns)
+        estimate = self.estimator(Trajectory(rewards, **dict(zip(_FIELDS, rest, strict=True))))  # type: ignore[arg-type]
+        self.advantages, self.returns = (np.ascontiguousarray(x.numpy().T) for x in estimate)
+
+
+class DictRolloutBuffer(RolloutBuffer, buffers.DictRolloutBuffer):  # type: ignore[misc]
+    """The same, for dict observations."""

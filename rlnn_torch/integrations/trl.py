@@ -1,0 +1,218 @@
+"""TRL's `GRPOTrainer`, with an rlnn policy loss and advantage estimator."""
+
+import inspect
+import math
+import warnings
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from rlnn_core.errors import ArgumentValueError, BackendError, require_extra
+from rlnn_core.maths.groups import combine_rewards
+from rlnn_core.maths.kl import reference_kl_penalty
+from rlnn_core.maths.policy_losses import entropy_bonus
+from rlnn_core.maths.reductions import aggregate
+from rlnn_core.maths.sampler import sampler_weights
+from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
+from rlnn_core.records import Trajectory
+from rlnn_torch.integrations import _hosts
+
+require_extra("trl", "trl")
+
+import trl  # noqa: E402
+
+__all__ = ["GRPOTrainer"]
+
+_TESTED = ("1.20",)
+_REPLACED = {
+    "policy_loss": (
+        *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
+        *("sapo_temperature_pos", "sapo_temperature_neg"),
+    ),
+    "estimator": ("scale_rewards", "multi_objective_aggregation"),
+}
+
+
+class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
+    """Takes TRL's own arguments. A part that is left out stays TRL's.
+
+    The KL term keeps TRL's `beta` as its weight, since that also decides whether a reference model
+    is loaded. It uses the loss's `kl_estimator` and `kl_cap` if it has them.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        policy_loss: PolicyLoss | None = None,
+        estimator: AdvantageEstimator | None = None,
+        allow_untested_trl: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if ".".join(trl.__version__.split(".")[:2]) not in _TESTED and not allow_untested_trl:
+            raise BackendError(
+                f"this adapter overrides TRL's private methods, and is tested with TRL "
+                f"{', '.join(_TESTED)} and not {trl.__version__}; install that, or check its loss "
+                "against stock TRL's yourself and pass allow_untested_trl=True"
+            )
+        if estimator is not None:
+            _hosts.require_estimator(estimator, "TRL's GRPOTrainer", ("mask", "group_ids"))
+        if policy_loss is not None:
+            _hosts.require_loss(policy_loss)
+        self.policy_loss, self.estimator = policy_loss, estimator
+        super().__init__(*args, **kwargs)
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        defaults = {field.name: field.default for field in fields(trl.GRPOConfig)}
+        for part, names in _REPLACED.items():
+            for name in names if getattr(self, part) is not None else ():
+                if getattr(self.args, name) != defaults[name]:
+                    warnings.warn(f"TRL's {name} has no effect beside rlnn's {part}", stacklevel=3)
+        if (kl_coef := getattr(self.policy_loss, "kl_coef", 0.0)) not in (0.0, self.beta):
+            raise ArgumentValueError(
+                f"policy_loss has kl_coef={kl_coef}, but beta={self.beta}; set the weight in beta"
+            )
+        if self.policy_loss is not None and self.use_adaptive_entropy:
+            raise ArgumentValueError("use_adaptive_entropy is part of TRL's own loss; drop one")
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        self._all_rewards = super()._calculate_rewards(*args, **kwargs)
+        return self._all_rewards
+
+    def _generate_and_score_completions(self, inputs: Any) -> Any:
+        batch = super()._generate_and_score_completions(inputs)
+        if self.estimator is not None:
+            own, ranks = _loss_mask(batch), self.accelerator
+            everyones = ranks.gather(ranks.pad_across_processes(own.int(), dim=1)).bool()
+            advantages, first = (
+                self._estimate(self.estimator, everyones),
+                ranks.process_index * len(own),
+            )
+            batch["advantages"] = advantages[first : first + len(own), : own.shape[1]]
+        return batch
+
+    def _estimate(self, estimator: AdvantageEstimator, mask: torch.Tensor) -> torch.Tensor:
+        """For all ranks' rows, as a group may span ranks."""
+        scores = combine_rewards(self._all_rewards, weights=self.reward_weights.tolist())
+        # TRL compares a truncated completion with its group even when it takes no loss on it.
+        mask[:, 0] |= ~mask.any(dim=1)
+        mask &= ~scores.isnan()[:, None]
+        last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
+        size = self.num_generations if self.model.training else self.num_generations_eval
+        groups = torch.arange(len(mask), device=mask.device) // size
+        rewards = torch.where(last, scores[:, None], 0.0)
+        advantages = estimator(Trajectory(rewards, mask=mask, group_ids=groups)).advantages
+        logged = self._logs["advantages"]
+        by_row = aggregate(advantages, mask, reduce="none").sum(1) / mask.sum(1).clamp(min=1)
+        for back, value in zip(range(1, len(logged) + 1), reversed(by_row.tolist()), strict=False):
+            logged[-back] = value
+        return advantages
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+        if self.policy_loss is None:
+            return super()._compute_loss(model, inputs)
+        log_probs, entropy, router_loss = self._scored(model, inputs)
+        mask, training = _loss_mask(inputs), self.model.training
+        old = inputs.get("old_per_token_logps")
+        old = log_probs.detach() if old is None else old
+        advantages = (
+            inputs["advantages"].reshape(len(mask), -1)[:, : mask.shape[1]].expand(mask.shape)
+        )
+        loss = _hosts.with_settings(self.policy_loss, kl_coef=0.0, advantages_per="token")
+        steps = self.current_gradient_accumulation_steps if training else 1
+        scaling = self._scaling(getattr(loss, "reduce", "token_mean"), inputs, steps)
+        uncertain = None
+        if self.top_entropy_quantile < 1:
+            uncertain = self.get_high_entropy_mask(entropy, mask, 1 - self.top_entropy_quantile)
+        weights = self._weights(inputs, log_probs, old, advantages, uncertain)
+        arrays = (log_probs, old, advantages, mask)
+        value, metrics = _hosts.share_of(loss, arrays, weights, scaling["denominator"])
+        metrics = {**metrics, "entropy": aggregate(entropy, mask)}
+        if self.beta != 0:
+            kl = self._kl(loss, log_probs, old, inputs["ref_per_token_logps"], mask)
+            value, metrics["kl"] = (
+                value + self.beta * aggregate(kl, mask, **scaling),
+                aggregate(kl, mask),
+            )
+        if self.entropy_coef != 0:
+            counted = mask if uncertain is None else uncertain
+            value = value + entropy_bonus(entropy, counted, coef=self.entropy_coef) / steps
+        if self.aux_loss_enabled:
+            value, metrics["aux_loss"] = (
+                value + self.router_aux_loss_coef * router_loss / steps,
+                router_loss,
+            )
+        self._log_means(metrics, mask.sum(), "train" if training else "eval")
+        return value
+
+    def _scored(self, model: Any, inputs: dict[str, Any]) -> Any:
+        score = self._get_per_token_logps_and_entropies
+        extras = inputs.keys() & inspect.signature(score).parameters.keys()
+        ids, attended = (
+            torch.cat([inputs[f"prompt_{name}"], inputs[f"completion_{name}"]], dim=1)
+            for name in ("ids", "mask")
+        )
+        return score(
+            *(model, ids, attended, inputs["completion_ids"].shape[1]),
+            compute_entropy=True,
+            compute_aux_loss=self.aux_loss_enabled,
+            **{name: inputs[name] for name in extras},
+        )
+
+    def _scaling(self, reduce: str, inputs: dict[str, Any], steps: int) -> dict[str, Any]:
+        """TRL adds its micro-batches' losses, and averages its ranks'."""
+        ranks = self.accelerator.num_processes
+        denominator = 1 / ranks if reduce == "sum" else len(inputs["completion_ids"]) * steps
+        if reduce == "token_mean":
+            used = steps / self.args.steps_per_generation if self.model.training else 1
+            denominator = inputs["num_items_in_batch"].clamp(min=1) * (used / ranks)
+        return {"reduce": reduce, "denominator": denominator}
+
+    def _weights(
+        self, inputs: dict[str, Any], log_probs: Any, old: Any, advantages: Any, uncertain: Any
+    ) -> torch.Tensor | None:
+        mask, sampled = _loss_mask(inputs), inputs.get("sampling_per_token_logps", old)
+        factors = [] if uncertain is None else [uncertain.float()]
+        if (limit := self.off_policy_mask_threshold) is not None:
+            factors.append(self.get_off_policy_mask(advantages, log_probs, sampled, mask, limit))
+        if self.use_vllm and self.vllm_importance_sampling_correction:
+            level, _, outside = self.vllm_importance_sampling_mode.partition("_")
+            high = self.vllm_importance_sampling_clip_max
+            corrected = sampler_weights(
+                old,
+                torch.where(sampled.isnan(), old, sampled),  # vLLM could not score these.
+                mask,
+                level="row" if level == "sequence" else "token",
+                low=self.vllm_importance_sampling_clip_min or 0.0,
+                high=math.inf if high is None else high,
+                outside="zero" if outside == "mask" else "clip",
+            )
+            factors.append(corrected.weights)
+        return math.prod(factors, start=torch.ones_like(old)) if factors else None
+
+    def _kl(self, loss: Any, log_probs: Any, old: Any, reference: Any, mask: Any) -> Any:
+        usual = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
+        estimator: Any = getattr(loss, "kl_estimator", usual)
+        return reference_kl_penalty(
+            *(log_probs, reference, mask),
+            estimator=estimator,
+            old_log_probs=old if estimator == "k3_ratio" else None,
+            cap=getattr(loss, "kl_cap", None),
+            reduce="none",
+        )
+
+    def _log_means(self, metrics: dict[str, Any], tokens: torch.Tensor, mode: str) -> None:
+        names = [name for name in metrics if name != "count"]
+        own = torch.stack(
+            [tokens.float(), *(metrics[name].detach().float() * tokens for name in names)]
+        )
+        count, *totals = self.accelerator.reduce(own, reduction="sum").tolist()
+        for name, total in zip(names, totals, strict=True):
+            key = "clip_ratio/region_mean" if name == "clip_fraction" else name
+            self._metrics[mode][key].append(total / max(count, 1))
+
+
+def _loss_mask(batch: dict[str, Any]) -> torch.Tensor:
+    mask: torch.Tensor = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
+    return mask

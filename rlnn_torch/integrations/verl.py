@@ -1,0 +1,157 @@
+"""rlnn's estimators and losses in verl's registries, each as `rlnn_` and verl's own name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from verl.trainer.ppo import core_algos
+
+from rlnn_core.errors import ArgumentValueError, suggestion
+from rlnn_core.maths.reductions import aggregate
+from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip
+from rlnn_core.presets import preset
+from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
+from rlnn_core.records import Trajectory
+from rlnn_torch.bindings import GroupAdvantage, ReinforcePlusPlus, ReMax, SurrogateLoss
+from rlnn_torch.integrations import _hosts
+
+__all__ = ["register_estimator", "register_policy_loss"]
+
+_REDUCTIONS = {
+    "token-mean": "token_mean",
+    "token-sum": "sum",
+    "seq-mean-token-mean": "row_mean",
+    "seq-mean-token-sum": "row_sum",
+    "seq-mean-token-sum-norm": "row_sum",
+}
+
+
+def register_estimator(name: str, estimator: AdvantageEstimator) -> None:
+    """Make `algorithm.adv_estimator=name` select `estimator`. Every worker must make this call."""
+    _hosts.require_estimator(estimator, "verl", ("mask", "group_ids", "baselines"))
+    _register_estimator(name, lambda config: estimator)
+
+
+def register_policy_loss(name: str, policy_loss: PolicyLoss) -> None:
+    """Make `policy_loss.loss_mode=name` select it. verl's `loss_agg_mode` replaces its `reduce`."""
+    _hosts.require_loss(policy_loss)
+    if getattr(policy_loss, "kl_coef", 0):
+        raise ArgumentValueError("verl adds the KL term itself; set its kl_loss_coef, not kl_coef")
+    _register_loss(name, lambda config: policy_loss)
+
+
+def _register_estimator(name: str, make: Callable[[Any], AdvantageEstimator]) -> None:
+    def estimate(
+        token_level_rewards: torch.Tensor,
+        response_mask: torch.Tensor,
+        config: Any = None,
+        index: Any = None,
+        reward_baselines: torch.Tensor | None = None,
+        **_: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        estimator, groups = make(config), None
+        if by_group := "group_ids" in estimator.requires and index is not None:
+            numbers: dict[Any, int] = {}
+            ids = [numbers.setdefault(uid, len(numbers)) for uid in np.asarray(index).tolist()]
+            groups = torch.tensor(ids, device=token_level_rewards.device)
+        advantages, returns = estimator(
+            Trajectory(
+                token_level_rewards,
+                mask=response_mask,
+                group_ids=groups,
+                baselines=reward_baselines,
+            )
+        )
+        return advantages, advantages if by_group else returns  # As verl's own do.
+
+    core_algos.register_adv_est(name)(estimate)
+
+
+def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None = None) -> None:
+    def compute(
+        old_log_prob: torch.Tensor,
+        log_prob: torch.Tensor,
+        advantages: torch.Tensor,
+        response_mask: torch.Tensor,
+        loss_agg_mode: str = "token-mean",
+        config: Any = None,
+        rollout_is_weights: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, dict[str, float]]:
+        mode, batch = fixed_mode or loss_agg_mode, getattr(config, "global_batch_info", {})
+        if mode not in _REDUCTIONS:
+            raise ArgumentValueError(
+                f"unknown loss_agg_mode {mode!r}; {suggestion(mode, _REDUCTIONS)}"
+            )
+        loss = _hosts.with_settings(make(config), reduce=_REDUCTIONS[mode], advantages_per="token")
+        if getattr(loss, "reduce", "token_mean") != _REDUCTIONS[mode]:
+            raise ArgumentValueError(
+                f"{loss!r} has no reduce setting, so it cannot follow {mode!r}"
+            )
+        arrays = (log_prob, old_log_prob, advantages, response_mask)
+        value, metrics = _hosts.share_of(
+            loss, arrays, rollout_is_weights, _denominator(mode, batch)
+        )
+        if mode == "seq-mean-token-sum-norm":
+            value = value / (batch.get("loss_scale_factor") or response_mask.shape[-1])
+        shown = {k: x for k, x in metrics.items() if k != "count"}
+        shown["ppo_kl"] = aggregate(old_log_prob - log_prob.detach(), response_mask)
+        named = {f"actor/{k.replace('clip_fraction', 'pg_clipfrac')}": x for k, x in shown.items()}
+        # verl averages its ranks' gradients, and then adds to this tensor in place.
+        return value * batch.get("dp_size", 1), _hosts.as_floats(named)
+
+    core_algos.register_policy_loss(name)(compute)
+
+
+def _denominator(mode: str, batch: Any) -> Any:
+    if mode == "token-sum":
+        return None
+    key = "batch_num_tokens" if mode == "token-mean" else "global_batch_size"
+    if batch.get(key) is None and batch.get("dp_size", 1) > 1:
+        raise ArgumentValueError(f"global_batch_info needs {key} when dp_size is above 1")
+    return batch.get(key)
+
+
+def _clips(config: Any) -> dict[str, Any]:
+    low, high = (
+        config.clip_ratio if x is None else x
+        for x in (config.clip_ratio_low, config.clip_ratio_high)
+    )
+    return {"clip_eps": low, "clip_eps_high": high}
+
+
+def _cispo(config: Any) -> SurrogateLoss:
+    low, high = _clips(config).values()
+    return SurrogateLoss(CISPO(min_ratio=max(1 - low, 0.0), max_ratio=1 + high))
+
+
+def _grouped(**settings: Any) -> GroupAdvantage:
+    return GroupAdvantage(**preset("verl")["group_advantages"], **settings)
+
+
+_register_estimator(
+    "rlnn_grpo",
+    lambda c: _grouped(scale="group" if getattr(c, "norm_adv_by_std_in_grpo", True) else "none"),
+)
+_register_estimator("rlnn_rloo", lambda c: _grouped(baseline="leave_one_out", scale="none"))
+_register_estimator("rlnn_reinforce_plus_plus", lambda c: ReinforcePlusPlus(gamma=c.gamma, ddof=1))
+_register_estimator(
+    "rlnn_reinforce_plus_plus_baseline", lambda c: _grouped(scale="none", whiten=True)
+)
+_register_estimator("rlnn_remax", lambda c: ReMax())
+
+_register_loss(
+    "rlnn_vanilla", lambda c: SurrogateLoss(RatioClip(**_clips(c), dual_clip=c.clip_ratio_c))
+)
+_register_loss("rlnn_gspo", lambda c: SurrogateLoss(RatioClip(**_clips(c)), ratio="row_token"))
+_register_loss("rlnn_cispo", _cispo)
+_register_loss(
+    "rlnn_sapo",
+    lambda c: SurrogateLoss(SAPO(tau_pos=c.tau_pos, tau_neg=c.tau_neg)),
+    "seq-mean-token-mean",
+)
+_register_loss(
+    "rlnn_geo_mean",
+    lambda c: SurrogateLoss(LogRatioClip(**_clips(c)), ratio="row"),
+    "seq-mean-token-mean",
+)

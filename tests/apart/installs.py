@@ -1,0 +1,108 @@
+"""Installs rlnn as its users do, each time into a new environment outside the checkout.
+
+installs.py           the six installs that train, and the bare one
+installs.py lowest    the lowest declared NumPy and frameworks
+installs.py llm       each backend's language-model extra
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+ROOT = Path(__file__).resolve().parents[2]
+FRAMEWORKS = {"torch", "jax", "mlx"}
+PINNED = ["--constraint", ROOT / "constraints.txt"]
+AT_THEIR_LOWEST = (*FRAMEWORKS, "numpy", "flax", "optax", "numba", "array-api-compat", "gymnasium")
+
+
+def run(*command, cwd):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, f"{command} failed:\n{done.stdout[-3000:]}{done.stderr[-3000:]}"
+    return done.stdout
+
+
+@contextmanager
+def installed(requirement, *options, frameworks):
+    """Gives a function that runs one of the new environment's programs."""
+    with TemporaryDirectory() as folder:
+        run(sys.executable, "-m", "venv", "env", cwd=folder)
+
+        def call(program, *arguments):
+            return run(Path(folder, "env/bin", program), *arguments, cwd=folder)
+
+        call("pip", "install", "--no-compile", requirement, *options)
+        present = {x["name"].lower() for x in json.loads(call("pip", "list", "--format=json"))}
+        assert present & FRAMEWORKS == frameworks, f"{requirement} brought {present & FRAMEWORKS}"
+        yield call
+    print(f"ok: {requirement}", flush=True)
+
+
+def trains(call, backend):
+    call("rlnn", "train", "ppo", "--env", "CartPole-v1", "--steps", 10_000, "--out", "run")
+    summary = json.loads(call("python", "-c", "print(open('run/summary.json').read())"))
+    assert summary["backend"] == backend
+    assert summary["final_score"] > summary["initial_score"] + 20, summary
+
+
+def usual(wheel):
+    tops = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
+    assert all(top.startswith("rlnn_") or top.endswith(".dist-info") for top in tops), tops
+    with installed(wheel, *PINNED, frameworks=set()) as call:
+        script = "import numpy, rlnn_core; print(rlnn_core.aggregate(numpy.arange(3.0)))"
+        assert call("python", "-c", script) == "1.0\n"
+    for backend in sorted(FRAMEWORKS):
+        for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+            with installed(
+                f"rlnn[{backend},train] @ {source}", *PINNED, frameworks={backend}
+            ) as call:
+                trains(call, backend)
+
+
+def lowest(wheel, *backends):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for backend in backends or sorted(FRAMEWORKS):
+        extras = project["optional-dependencies"]
+        wanted = [*project["dependencies"], *extras[backend], *extras["train"]]
+        floors = [
+            x.replace(">=", "==") for x in wanted if re.split(r"[\[>]", x)[0] in AT_THEIR_LOWEST
+        ]
+        requirement = f"rlnn[{backend},train,conformance] @ {wheel.as_uri()}"
+        with installed(requirement, *floors, frameworks={backend}) as call:
+            trains(call, backend)
+            call("rlnn", "conform", backend, "--examples", 5)
+
+
+def llm(wheel):
+    for backend in sorted(FRAMEWORKS):
+        requirement = f"rlnn[{backend}-llm] @ {wheel.as_uri()}"
+        with installed(requirement, *PINNED, frameworks={backend}) as call:
+            settings = ["--config", ROOT / "examples/grpo_addition.toml", "eval_samples=2"]
+            call(
+                "rlnn",
+                "train",
+                "grpo",
+                *settings,
+                "num_generations=2",
+                "--steps",
+                1,
+                "--out",
+                "run",
+            )
+
+
+def main(check="usual", *arguments):
+    with TemporaryDirectory() as folder:
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
+        {"usual": usual, "lowest": lowest, "llm": llm}[check](
+            *Path(folder).glob("*.whl"), *arguments
+        )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
