@@ -1,5 +1,7 @@
 """Between Gymnasium's spaces and the float32 arrays that networks see."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -57,7 +57,7 @@ def usual(wheel):
         script = "import numpy, rlnn_core; print(rlnn_core.aggregate(numpy.arange(3.0)))"
         assert call("python", "-c", script) == "1.0\n"
     for backend in sorted(FRAMEWORKS):
-        for source in (wheel.as_uri(), f"git+{ROOT.as_uri()}"):
+        for source in (wheel.as_uri(), f"git+file://localhost{ROOT.as_posix()}"):
             with installed(
                 f"rlnn[{backend},train] @ {source}", *PINNED, frameworks={backend}
             ) as call:
