@@ -1,64 +1,94 @@
-"""`gae` beside rlox, rlax and TorchRL, on five shapes with 1% of steps ending an episode."""
+"""`gae` beside rlox, rlax, TorchRL and a loop in MLX, and beside one pass over its memory."""
+
+from statistics import geometric_mean
 
 import jax
+import mlx.core as mx
 import numpy as np
 import rlax
 import rlox
 import torch
-from timing import interleaved, ratio
+from timing import ratio
 from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
+from workloads import GAMMA, LAM, ON_CPU, SHAPES, agreeing_times, for_jax, for_torch, rollout
 
-import rlnn_torch as rl
-
-SHAPES = [(1, 32768), (8, 128), (64, 2048), (4096, 32), (256, 8192)]
-GAMMA, LAM = 0.99, 0.95
-PEERS = ["rlox", "rlax", "TorchRL"]
+from rlnn_core import TensorData, gae
 
 
-def contenders(shape):
-    """Each library's call on one problem, with inputs already in the form that it likes."""
-    rng = np.random.default_rng(0)
-    rewards = rng.standard_normal(shape, np.float32)
-    all_values = rng.standard_normal((shape[0], shape[1] + 1), np.float32)
-    values, next_values = all_values[:, :-1].copy(), all_values[:, 1:].copy()
-    ended = rng.random(shape) < 0.01
-    arrays = (rewards, values, next_values, ended)
+def ours(rewards, values, next_values, ended):
+    return gae(rewards, values, next_values, terminated=ended, gamma=GAMMA, lam=LAM).advantages
 
-    def ours(r, v, nv, flags):
-        return rl.gae(r, v, nv, terminated=flags, gamma=GAMMA, lam=LAM).advantages
 
-    tensors = [torch.from_numpy(x) for x in arrays]
-    hosted = [rl.TensorData.from_native(x) for x in arrays]
-    flat = [rewards.ravel(), values.ravel(), ended.astype("f").ravel(), all_values[:, -1].copy()]
-    jitted = jax.jit(
+def looped(rewards, values, next_values, ended):
+    going, later, columns = 1 - ended.astype(mx.float32), 0.0, []
+    errors = rewards + GAMMA * going * next_values - values
+    for t in reversed(range(rewards.shape[1])):
+        columns.append(later := errors[:, t] + GAMMA * LAM * going[:, t] * later)
+    return mx.stack(columns[::-1], axis=1)
+
+
+def evaluated(x):
+    mx.eval(x)
+    return x
+
+
+def timed(shape):
+    """Each library's inputs are already in the form that it likes."""
+    rewards, values, next_values, ended = arrays = rollout(shape)
+    tensors, placed, in_mlx = for_torch(*arrays), for_jax(*arrays), list(map(mx.array, arrays))
+    hosted, jitted = list(map(TensorData.from_native, arrays)), jax.jit(ours)
+    flat = [rewards.ravel(), values.ravel(), ended.astype("f").ravel(), next_values[:, -1].copy()]
+    theirs = jax.jit(
         jax.vmap(lambda r, d, v: rlax.truncated_generalized_advantage_estimation(r, d, LAM, v))
     )
-    for_rlax = jax.device_put((rewards, (GAMMA * ~ended).astype("f"), all_values))
+    for_rlax = for_jax(
+        rewards, (GAMMA * ~ended).astype("f"), np.hstack([values, next_values[:, -1:]])
+    )
     r, v, nv, flags = (x[..., None] for x in tensors)
-    return {
-        "rlnn, Torch": lambda: ours(*tensors),
-        "rlnn, TensorData": lambda: ours(*hosted),
+    calls = {
+        "Torch": lambda: ours(*tensors),
+        "TensorData": lambda: ours(*hosted),
+        "jit": lambda: jitted(*placed).block_until_ready(),
+        "MLX": lambda: evaluated(ours(*in_mlx)),
         "rlox": lambda: rlox.compute_gae_batched_f32(*flat, shape[1], GAMMA, LAM)[0],
-        "rlax": lambda: jitted(*for_rlax).block_until_ready(),
+        "rlax": lambda: theirs(*for_rlax).block_until_ready(),
+    }
+    out = torch.empty_like(tensors[0])
+    times = agreeing_times(calls, {"One pass": lambda: torch.addcmul(*tensors[:3], out=out)})
+    # Apart, since they are slow enough to need fewer rounds, and leave the caches cold.
+    slow = {
         "TorchRL": lambda: vec_generalized_advantage_estimate(GAMMA, LAM, v, nv, r, flags, flags)[
             0
         ],
+        "MLX loop": lambda: evaluated(looped(*in_mlx)),
     }
+    return times, agreeing_times({name: calls[name] for name in ("Torch", "MLX")} | slow, rounds=3)
 
 
 def main():
-    print("Median microseconds per call, and the fastest peer's time over rlnn's on Torch.\n")
-    for shape in SHAPES:
-        calls = contenders(shape)
-        answers = {name: np.asarray(call()).reshape(shape) for name, call in calls.items()}
-        for name, answer in answers.items():
-            np.testing.assert_allclose(answer, answers["rlnn, Torch"], atol=1e-3, err_msg=name)
-        times = interleaved(calls)
-        if shape == SHAPES[0]:
-            print(f"| Shape | {' | '.join(times)} | Speed-up |\n|{'---|' * (len(times) + 2)}")
-        fastest = min((times[peer] for peer in PEERS), key=np.median)
-        cells = " | ".join(f"{np.median(seconds) * 1e6:,.0f}" for seconds in times.values())
-        print(f"| {shape[0]} x {shape[1]} | {cells} | {ratio(fastest, times['rlnn, Torch'])} |")
+    results = {f"{rows} x {length}": timed((rows, length)) for rows, length in SHAPES}
+    times, slow = next(iter(results.values()))
+    print(f"| Shape | {' | '.join(slow | times)} |\n|{'---|' * (len(slow | times) + 1)}")
+    for shape, (times, slow) in results.items():
+        cells = (f"{np.median(x) * 1e6:,.0f}" for x in (slow | times).values())
+        print(f"| {shape} | {' | '.join(cells)} |")
+    titles = [
+        "Torch",
+        "TensorData",
+        "`jit`, against rlax",
+        "MLX, against its loop",
+        "Torch, against TorchRL",
+    ]
+    print(f"\n| Shape | {' | '.join(titles)} |\n|{'---|' * 6}")
+    medians = []
+    for shape, (times, slow) in results.items():
+        best = min((times[name] for name in ("rlox", "rlax")[not ON_CPU :]), key=np.median)
+        pairs = [(best, times["Torch"]), (best, times["TensorData"]), (times["rlax"], times["jit"])]
+        pairs += [(slow["MLX loop"], slow["MLX"]), (slow["TorchRL"], slow["Torch"])]
+        print(f"| {shape} | {' | '.join(ratio(*pair) for pair in pairs)} |")
+        medians.append([np.median(peer / own) for peer, own in pairs])
+    means = (f"{geometric_mean(column):,.2f}x" for column in zip(*medians, strict=True))
+    print(f"| Geometric mean | {' | '.join(means)} |")
 
 
 if __name__ == "__main__":

@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-ROUNDS = 15
 _SECONDS_PER_TURN = 0.03
 
 
-def interleaved(contenders: Mapping[str, Callable[[], object]]) -> dict[str, np.ndarray]:
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 15
+) -> dict[str, np.ndarray]:
     """Each contender's best seconds per call in each round. They take turns, after a warm-up."""
     for contender in contenders.values():
         contender()
-    times = {name: np.empty(ROUNDS) for name in contenders}
-    for round_ in range(ROUNDS):
+    times = {name: np.empty(rounds) for name in contenders}
+    for round_ in range(rounds):
         for name, contender in contenders.items():
             times[name][round_] = _best_of_turn(contender)
     return times

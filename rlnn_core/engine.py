@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from rlnn_core import tiles
@@ -50,6 +51,8 @@ class BaseEngine(ABC):
 
     name: str
     xp: Any
+    chosen_device: str | None = None
+    """Set only inside `on_device`."""
 
     @abstractmethod
     def owns(self, value: object) -> bool: ...
@@ -104,6 +107,15 @@ class BaseEngine(ABC):
         """The names of the devices present, best first."""
         return ["cpu"]
 
+    @contextmanager
+    def on_device(self, device: str | None) -> Iterator[None]:
+        """For the conformance suite: `from_numpy` and `runtime` use it, at full precision."""
+        before, self.chosen_device = self.chosen_device, self.device_name(device)
+        try:
+            yield
+        finally:
+            self.chosen_device = before
+
     def to_device(self, array: Array, device: Any) -> Array:
         """`array` on `device`: one of `devices()`, or the framework's own device object."""
         self.device_name(device)
@@ -115,7 +127,7 @@ class BaseEngine(ABC):
 
     def device_name(self, device: str | None) -> str:
         """The entry of `devices()` that `device` means: `cuda` means `cuda:0`, None the best."""
-        present = self.devices()
+        present, device = self.devices(), self.chosen_device if device is None else device
         for name in present:
             if device in (None, name, name.partition(":")[0], f"{name}:0"):
                 return name
@@ -165,21 +177,13 @@ class BaseEngine(ABC):
             reach *= 2
         return x
 
-    def fused_gae(
-        self,
-        rewards: Array,
-        values: Array,
-        next_values: Array,
-        terminated: Array,
-        truncated: Array,
-        gamma: float,
-        lam: float,
-        axis: int,
-    ) -> tuple[Array, Array] | None:
-        """Advantages and returns in one pass, or None to have them built on `reverse_scan`.
+    def fused(
+        self, name: str, arrays: Sequence[Array], settings: Sequence[Any]
+    ) -> Sequence[Array] | None:
+        """The outputs of the function called `name` from one kernel, or None to decline.
 
-        The arrays are unchecked, and `truncated` may be None. Decline anything irregular: `gae`
-        then checks and prepares it, and asks again.
+        The settings are sound, and the arrays unchecked. Decline anything irregular, and any value
+        that a check would refuse: the shared maths then deals with it.
         """
         return None
 

@@ -4,7 +4,7 @@ The forward pass keeps a running softmax, and the backward pass makes each slice
 Slicing the vocabulary, and not the tokens, writes each row of the weight's gradient once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from rlnn_core.arrays import Array
@@ -104,8 +104,10 @@ def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
         yield part, Head(head.hidden, head.weight[part, :], bias, head.token_ids, head.floor)
 
 
-def forward(xp: Any, head: Head, entropy: bool, budget: int) -> Scores:
+def forward(
+    xp: Any, head: Head, entropy: bool, budget: int, absorb: Callable[..., Totals] = with_tile
+) -> Scores:
     totals = no_totals(xp, head)
     for _, tile in slices(head, budget):
-        totals = with_tile(xp, totals, tile_logits(xp, tile), entropy)
+        totals = absorb(xp, totals, tile_logits(xp, tile), entropy)
     return finished(xp, head, totals)

@@ -1,7 +1,8 @@
 """JAX's arrays, as the shared maths sees them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,14 @@ class JaxEngine(HostKernelEngine):
 
     def device_name(self, device: str | None) -> str:
         return super().device_name(device and str(device).replace("cuda", "gpu"))
+
+    @contextmanager
+    def on_device(self, device: str | None) -> Iterator[None]:
+        with super().on_device(device), ExitStack() as stack:
+            if len(self.devices()) > 1:  # Otherwise these would only split JAX's caches.
+                stack.enter_context(jax.default_device(_devices()[self.device_name(None)]))
+                stack.enter_context(jax.default_matmul_precision("highest"))
+            yield
 
     def to_device(self, array: jax.Array, device: Any) -> Array:
         named = isinstance(device, str)

@@ -13,6 +13,11 @@ class Layer(nnx.Module):
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         return self.forward(*inputs, **options)  # type: ignore[attr-defined]
 
+    def set_view(self, use_running_average: bool | None = None) -> None:
+        """For `nnx.view`."""
+        if use_running_average is not None:
+            self.use_running_average = use_running_average
+
     def declare(self, name: str, array: jax.Array, *, trains: bool) -> None:
         setattr(self, name, nnx.Param(array) if trains else nnx.BatchStat(array))
 

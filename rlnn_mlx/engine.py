@@ -1,6 +1,7 @@
 """MLX's arrays, as the shared maths sees them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -84,6 +85,11 @@ class MlxEngine(HostKernelEngine):
     def devices(self) -> Sequence[str]:
         return ["gpu", "cpu"] if mx.is_available(mx.Device(mx.gpu)) else ["cpu"]
 
+    @contextmanager
+    def on_device(self, device: str | None) -> Iterator[None]:
+        with super().on_device(device), mx.stream(getattr(mx, self.device_name(None))):
+            yield
+
     def to_device(self, array: mx.array, device: Any) -> mx.array:
         if not isinstance(device, (mx.Device, mx.DeviceType)):
             self.device_name(device)
@@ -108,7 +114,7 @@ class MlxEngine(HostKernelEngine):
         return [np.asarray(array) for array in arrays] if _on_cpu() and _evaluates(arrays) else None
 
     def adopt(self, array: HostArray, like: mx.array) -> mx.array:
-        return mx.array(array, dtype=like.dtype)
+        return mx.array(array, dtype=like.dtype if array.dtype.kind == "f" else None)
 
     def linear(self, x: mx.array, weight: mx.array, bias: mx.array) -> mx.array:
         return mx.addmm(bias, x, weight.T)

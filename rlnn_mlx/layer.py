@@ -12,7 +12,12 @@ class Layer(Module):
 
     def declare(self, name: str, array: mx.array, *, trains: bool) -> None:
         self[name] = array
-        (self.unfreeze if trains else self.freeze)(keys=name, recurse=False)
+        (super().unfreeze if trains else self.freeze)(keys=name, recurse=False)
+        self._kept_frozen = frozenset(self._no_grad)
+
+    def unfreeze(self, *arguments: Any, **options: Any) -> Any:
+        super().unfreeze(*arguments, **options)
+        return self.freeze(keys=list(self._kept_frozen), recurse=False)
 
     def read_array(self, name: str) -> Any:
         return self[name]

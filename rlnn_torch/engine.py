@@ -1,6 +1,7 @@
 """PyTorch's tensors, as the shared maths sees them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlnn_core.tiles import Head
 from rlnn_core.trees import map_leaves
 from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
+from rlnn_torch.accelerated import triton_kernels
 from rlnn_torch.kernels import small_gae
 from rlnn_torch.operators import register_scan_operator
 from rlnn_torch.vocabulary import linear_scores
@@ -33,7 +35,9 @@ class TorchEngine(HostKernelEngine):
         return isinstance(value, torch.Tensor)
 
     def from_numpy(self, array: HostArray) -> torch.Tensor:
-        return torch.asarray(np.array(array, order="C"), device=torch.get_default_device())
+        return torch.asarray(
+            np.array(array, order="C"), device=self.chosen_device or torch.get_default_device()
+        )
 
     def to_numpy(self, array: torch.Tensor) -> HostArray:
         plain = array.float() if array.dtype == torch.bfloat16 else array
@@ -92,6 +96,12 @@ class TorchEngine(HostKernelEngine):
         cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
         return [*cuda, *(["mps"] if torch.backends.mps.is_available() else []), "cpu"]
 
+    @contextmanager
+    def on_device(self, device: str | None) -> Iterator[None]:
+        exact = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with super().on_device(device), exact if torch.cuda.is_available() else nullcontext():
+            yield
+
     def to_device(self, array: torch.Tensor, device: Any) -> torch.Tensor:
         try:
             return array.to(torch.device(device))
@@ -132,30 +142,28 @@ class TorchEngine(HostKernelEngine):
             # Wrapped by torch.func, fake, bfloat16, on another device, or no tensor at all.
             return None
 
+    def reverse_scan(self, x: torch.Tensor, decay: torch.Tensor) -> Any:
+        triton = triton_kernels(x, decay)
+        return (
+            triton.reverse_scan(x, decay.to(x.dtype)) if triton else super().reverse_scan(x, decay)
+        )
+
     def scan_without_kernel(self, x: torch.Tensor, decay: torch.Tensor) -> Any:
         if torch.compiler.is_compiling():
             return torch.ops.rlnn.reverse_scan(x, decay)
         return super().scan_without_kernel(x, decay)
 
-    def fused_gae(
-        self,
-        rewards: torch.Tensor,
-        values: torch.Tensor,
-        next_values: torch.Tensor,
-        terminated: torch.Tensor,
-        truncated: torch.Tensor | None,
-        gamma: float,
-        lam: float,
-        axis: int,
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+    def fused(
+        self, name: str, arrays: Sequence[torch.Tensor], settings: Sequence[Any]
+    ) -> Sequence[torch.Tensor] | None:
         if _tracing():
             return None
-        tensors = (rewards, values, next_values, terminated, truncated)
-        if axis == -1 and (
-            small := small_gae(tensors[:4] if truncated is None else tensors, gamma, lam)
-        ):
-            return small
-        return super().fused_gae(*tensors, gamma, lam, axis)
+        if name == "gae" and settings[2] == -1:
+            if (triton := triton_kernels(*arrays)) and not SWITCH.on and _are_steps(arrays):
+                return triton.gae(arrays, settings[0], settings[1])  # type: ignore[no-any-return]
+            if small := small_gae(arrays, settings[0], settings[1]):
+                return small
+        return super().fused(name, arrays, settings)
 
     def adopt(self, array: HostArray, like: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(array)
@@ -185,8 +193,14 @@ class TorchEngine(HostKernelEngine):
         return maps.movedim(1, 3)
 
 
+def _are_steps(arrays: Sequence[torch.Tensor]) -> bool:
+    alike = arrays[0].ndim > 0 and all(x.shape == arrays[0].shape for x in arrays)
+    real = all(x.dtype == torch.float32 for x in arrays[:3])
+    return alike and real and not any(x.is_complex() for x in arrays[3:])
+
+
 def _tracing() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
 def _autograd_serves(x: torch.Tensor) -> bool:

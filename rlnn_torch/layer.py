@@ -1,5 +1,7 @@
 """`Runtime.layer_type`: state is a buffer."""
 
+from typing import Any
+
 import torch
 
 
@@ -21,3 +23,20 @@ class Layer(torch.nn.Module):
 
     def is_training(self) -> bool:
         return self.training
+
+    def __getstate__(self) -> Any:
+        """A copy cannot take a buffer's gradient history along."""
+        buffers = {name: x if x is None else x.detach() for name, x in self._buffers.items()}
+        return {**super().__getstate__(), "_buffers": buffers}  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, stored: Any, prefix: str, *rest: Any, **options: Any) -> None:  # type: ignore[override]
+        """Into fresh buffers: a memory's batch may differ, and its tensor be another's too."""
+        for name, held in self.named_buffers(recurse=False):
+            shape = getattr(stored.get(prefix + name), "shape", held.shape)
+            fits = name == "memory" and shape[:1] + shape[2:] == held.shape[:1] + held.shape[2:]
+            setattr(
+                self,
+                name,
+                held.new_empty(shape) if fits and shape != held.shape else held.detach().clone(),
+            )
+        super()._load_from_state_dict(stored, prefix, *rest, **options)

@@ -44,6 +44,7 @@ class TorchRuntime:
 
     def __init__(self, engine: BaseEngine, device: str, ranks: Ranks = ALONE) -> None:
         self.engine, self.device, self.ranks = engine, device, ranks
+        self._queues = device.startswith("cuda")  # A blocking copy would wait for all its work.
 
     def parallel(self) -> "TorchRuntime":
         ranks, device = joined(self.device)
@@ -58,7 +59,9 @@ class TorchRuntime:
         return array
 
     def asarray(self, array: HostArray) -> torch.Tensor:
-        return torch.from_numpy(np.array(array, order="C")).to(self.device)
+        return torch.from_numpy(np.array(array, order="C")).to(
+            self.device, non_blocking=self._queues
+        )
 
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Network:
         return Network(forward, {name: self.asarray(weight) for name, weight in weights.items()})

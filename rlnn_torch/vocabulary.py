@@ -7,6 +7,7 @@ import torch
 from rlnn_core import tiles
 from rlnn_core.tiles import Head, Scores
 from rlnn_torch import xp
+from rlnn_torch.accelerated import triton_kernels
 
 
 def linear_scores(
@@ -23,13 +24,17 @@ def linear_scores(
     return zeros.index_put((rows,), log_probs), zeros.index_put((rows,), spread)
 
 
+def _kernels(hidden: torch.Tensor, eager: bool) -> Any:
+    return (triton_kernels(hidden.detach()) if eager else None) or tiles
+
+
 def _budget(hidden: torch.Tensor) -> int:
     return tiles.CPU_TILE if hidden.device.type == "cpu" else tiles.ACCELERATOR_TILE
 
 
 def _without_autocast(hidden: torch.Tensor) -> torch.autocast:
     """The two passes must round alike, and only the forward one would be under autocast."""
-    return torch.autocast(hidden.device.type, enabled=False)
+    return torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False)
 
 
 class _LinearScores(torch.autograd.Function):
@@ -41,7 +46,8 @@ class _LinearScores(torch.autograd.Function):
     ) -> tuple[torch.Tensor, ...]:
         with _without_autocast(hidden):
             head = Head(hidden, weight, bias, ids, floor)
-            return tuple(tiles.forward(xp, head, entropy, _budget(hidden)))
+            absorb = _kernels(hidden, eager).with_tile
+            return tuple(tiles.forward(xp, head, entropy, _budget(hidden), absorb))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
@@ -64,13 +70,15 @@ def _backward(head: Head, scores: Scores, pulls: Any, wants_weight: bool, in_pla
     for_log_probs, for_entropy, for_total = pulls
     for_hidden = for_log_probs[:, None] * tiles.chosen_rows(xp, head)
     for_weight: Any = torch.empty_like(weight) if wants_weight and in_place else None
-    weight_parts, bias_parts = [], []
+    weight_parts, bias_parts, kernels = [], [], _kernels(hidden, in_place)
     for part, tile in tiles.slices(head, _budget(hidden)):
         logits = tiles.tile_logits(xp, tile)
-        slopes = tiles.softmax_slopes(xp, logits, scores, for_log_probs - for_total, for_entropy)
+        slopes = kernels.softmax_slopes(xp, logits, scores, for_log_probs - for_total, for_entropy)
         rows = tile.weight.to(hidden.dtype)
         for_hidden = for_hidden.addmm_(slopes, rows) if in_place else for_hidden + slopes @ rows
-        if for_weight is not None:
+        if for_weight is not None and weight.dtype == hidden.dtype:
+            torch.mm(slopes.T, hidden, out=for_weight[part])
+        elif for_weight is not None:
             for_weight[part] = slopes.T @ hidden
         elif wants_weight:
             weight_parts.append((slopes.T @ hidden).to(weight.dtype))

@@ -4,6 +4,7 @@
 gain an optional keyword, and nothing else.
 """
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -20,6 +21,7 @@ from rlnn_core.train import run_folder
 from rlnn_core.train.algorithms import ALGORITHMS
 
 LIST, STORED = Path(__file__).with_name("public_api.txt"), Path(__file__).with_name("stored")
+VERL = Path(__file__).parent.parent / "rlnn_torch/integrations/verl.py"
 MODULES = (
     *("rlnn_core", "rlnn_core.config", "rlnn_core.dataflow", "rlnn_torch", "rlnn_conformance"),
     *("rlnn_torch.integrations.sb3", "rlnn_torch.integrations.trl"),
@@ -43,6 +45,7 @@ def members(kind):
 
 
 def public_api():
+    from rlnn_core.lm.role import LanguageRole
     from rlnn_core.memory.layers import MemoryAttention, MemoryNorm
     from rlnn_core.memory.short_term import ShortTermMemory
 
@@ -54,6 +57,10 @@ def public_api():
             if inspect.isclass(member) and id(member) not in seen:
                 lines += [f"{path}.{x}{signature(getattr(member, x))}" for x in members(member)]
             seen.add(id(member))
+    for node in ast.parse(VERL.read_text()).body:  # Read, since importing it needs verl.
+        if isinstance(node, ast.FunctionDef) and node.name[0] != "_":
+            lines.append(f"rlnn_torch.integrations.verl.{node.name}({ast.unparse(node.args)})")
+    lines.append(f"LanguageRole.train{signature(LanguageRole.train)}")
     for layer in (MemoryNorm, MemoryAttention, ShortTermMemory):
         lines += [f"{layer.__name__}.{x}{signature(getattr(layer, x))}" for x in members(layer)]
     for name, algorithm in ALGORITHMS.items():

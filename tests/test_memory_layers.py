@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -126,3 +127,35 @@ def test_bad_settings_are_named(rl):
     ):
         with pytest.raises(rl.ArgumentValueError, match=message):
             make()
+
+
+def test_layers_pickle(rl, native, host):
+    norm, memory = rl.memory_norm("adaptive", 4), rl.short_term_memory(1, 4, 2, is_trainable=True)
+    norm(native(X))
+    twin, other = pickle.loads(pickle.dumps((norm, memory)))
+    np.testing.assert_array_equal(host(twin(native(X))), host(norm(native(X))))
+    np.testing.assert_array_equal(host(other()), host(memory()))
+
+
+def test_torch_layers_keep_half_precision_and_load_another_batch():
+    import torch
+
+    import rlnn_torch as rl
+
+    memory = rl.short_term_memory(1, 4, 2).bfloat16()
+    write = rl.memory_attention(1, 4, num_slots=2, norm_type="positional").bfloat16()
+    memory.reset()
+    memory.update_all(new := write(memory(), torch.tensor(X[None]).bfloat16()))
+    assert {new.dtype, memory().dtype, write.layer0_norm_ema_rms.dtype} == {torch.bfloat16}
+    fresh = rl.short_term_memory(1, 4, 2)
+    fresh.load_state_dict(memory.state_dict())
+    assert torch.equal(fresh(), new.float())
+
+
+def test_mlx_keeps_state_out_of_the_gradient_when_unfrozen():
+    import rlnn_mlx as rl
+
+    assert set(rl.memory_norm("adaptive", 4).freeze().unfreeze().trainable_parameters()) == {
+        "gate",
+        "scale",
+    }

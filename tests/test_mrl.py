@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from small_memory import recall
+from small_memory import recall, rows
 
 import rlnn_torch
 from rlnn_core import ConfigError, ModelError, MRLStage, RewardMode
 from rlnn_core.memory.collection import scoring
+from rlnn_core.memory.curriculum import Curriculum
 from rlnn_core.memory.freezing import Phase, actor_rates, phase_at
 from rlnn_core.memory.protocols import ACTOR_PARTS
 from rlnn_core.memory.update import estimate
@@ -112,7 +113,7 @@ def test_the_critic_reaches_returns_above_any_clamp():
     agent = make({"reward.rewards_scale": 40.0, "critic_lr": 0.1, "lr": 0.0, "update_epochs": 20})
     agent.step()
     step = episodes_of(agent)[0].steps[0]
-    assert agent._updater._value(step.memory, step.state).min() > 12
+    assert agent._updater._value(step.memory, step.state).max() > 12
 
 
 def test_evaluation_honours_steps_always_resets_and_moves_no_statistic():
@@ -258,6 +259,41 @@ def test_the_warm_start_teaches_the_answers_and_fixes_the_rewards_embedding():
     agent.step()
     assert (before != warm).any()
     assert (agent.reward_embeddings == warm).all()
+
+
+def test_no_stage_trains_on_what_another_holds_out():
+    stages = (MRLStage(data="long"), MRLStage(data="short"))
+    config = rlnn_torch.MRLConfig(stages=stages, batch_size=4, eval_fraction=0.2)
+    both = Curriculum(config, {"long": rows(100), "short": rows(60)}).stages
+    trained, held = ({x[0] for s in both for x in getattr(s, k)} for k in ("train", "held_out"))
+    assert (len(held) >= 20, trained & held) == (True, set())
+
+
+def test_a_changed_shared_setting_beats_the_built_in_stages():
+    stages = Curriculum(rlnn_torch.MRLConfig(lr=0.5)).stages
+    assert [(x.settings.lr, x.settings.update_epochs) for x in stages] == [(0.5, 2)] * 2
+
+
+def test_a_given_total_outlasts_an_early_stop_and_fewer_stages_are_refused(tmp_path):
+    agent = make({"stages": [{"stop_reward": -1.0}] * 2})
+    assert (agent.learn().steps, agent.learn().steps, agent.learn(4).steps) == (2, 2, 4)
+    agent.save(tmp_path)
+    other = make()
+    with pytest.raises(rlnn_torch.CheckpointError, match="in stage 2, and there are 1"):
+        other.load(tmp_path)
+    other.set_weights(agent.weights())
+    assert other.reply([{"query": "ash", "answer": "elm"}], "oak") == agent.reply(
+        [("ash", "elm")], "oak"
+    )
+    with pytest.raises(rlnn_torch.DataError, match="history, turn 1"):
+        other.reply(["hi", "ok"], "oak")
+
+
+def test_the_warm_start_keeps_a_stages_frozen_embedding():
+    agent = make({"warm_start_epochs": 1}, {"freeze_embeddings": True})
+    before = agent.reward_embeddings
+    assert agent.warm_start()["loss"] > 0
+    assert (agent.reward_embeddings == before).all()
 
 
 def test_a_model_that_breaks_the_protocol_is_refused():

@@ -1,5 +1,12 @@
 """Every route through the scan gives the oracle's answer."""
 
+import os
+import shutil
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -32,8 +39,8 @@ def test_the_kernel_at_the_edges_of_its_lanes_and_tiles(shape, axis, ends):
 
 
 def test_without_numba_the_default_serves(rl, native, host, monkeypatch):
-    monkeypatch.setattr(host_engine, "scan_kernels", lambda: None)
-    monkeypatch.setattr(torch_kernels, "scan_kernels", lambda: None)
+    monkeypatch.setattr(host_engine, "catalogue", lambda: None)
+    monkeypatch.setattr(torch_kernels, "_kernel", lambda: None)
     case = problem((2, 37), 0.05)
     got = rl.gae(**{name: native(x) for name, x in case.items()})
     np.testing.assert_allclose([host(x) for x in got], oracle.gae(**case), atol=1e-5)
@@ -50,7 +57,7 @@ def test_torch_on_both_sides_of_its_path_for_small_tensors(shape):
 
 def test_eager_cpu_arrays_take_the_kernel(rl, native):
     arrays = [native(x) for x in problem((2, 3), 0.1).values()]
-    assert rl.ENGINE.fused_gae(*arrays, 0.9, 0.9, 1) is not None
+    assert rl.ENGINE.fused("gae", arrays, (0.9, 0.9, 1)) is not None
 
 
 @pytest.mark.parametrize(
@@ -67,3 +74,53 @@ def test_nothing_crosses_a_cut(scan):
     x = np.array([[1, 2, 4, np.nan, 1]], "f")
     decay = np.array([[0.5, 0.25, 0, np.nan, 1]], "f")
     np.testing.assert_array_equal(scan(x, decay), [[2.5, 3, 4, np.nan, 1]])
+
+
+SAFETY = """
+import multiprocessing, sys
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, psutil
+import rlnn_core
+
+def total(seed):
+    x = np.random.default_rng(seed).standard_normal((64, 512), "f")
+    return float(rlnn_core.gae(x, x, x, terminated=x > 2).advantages.sum())
+
+with ThreadPoolExecutor(4) as pool:  # They race to load the kernel, too.
+    threaded = list(pool.map(total, range(16)))
+threads = psutil.Process().num_threads()
+assert threaded == list(map(total, range(16))) and psutil.Process().num_threads() <= threads
+with multiprocessing.get_context("fork").Pool(2) as pool:
+    assert pool.map(total, range(16)) == threaded
+assert rlnn_core.__file__.startswith(sys.argv[1]) and "rlnn_core.kernels.scans" in sys.modules
+"""
+
+
+def test_kernels_serve_threads_and_forks_with_nowhere_to_keep_a_cache(tmp_path):
+    source, unwanted = Path(rlnn_core.__file__).parent, shutil.ignore_patterns("__pycache__")
+    shutil.copytree(source, tmp_path / "rlnn_core", ignore=unwanted)
+    blocked = tmp_path / "rlnn_core/kernels/__pycache__"
+    blocked.touch()  # A file in a folder's place stops even root.
+    variables = {**os.environ, "XDG_CACHE_HOME": str(blocked), "HOME": str(blocked)}
+    command = [sys.executable, "-c", SAFETY, tmp_path]
+    subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=120)
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("at", [0, 1023, 2999])
+def test_no_kernel_lets_a_bad_value_past_the_checks(at, bad):
+    case = {k: x.astype("f") for k, x in problem((3, 1000), 0.0).items()}
+    case["log_ratios"], case["mask"] = case["values"] / 2, case["terminated"] + 1
+    steps = ("rewards", "values", "next_values")
+    for function, positional, named in (
+        (rlnn_core.gae, steps, ("terminated", "truncated")),
+        (rlnn_core.vtrace, (*steps, "log_ratios"), ("terminated", "truncated")),
+        (partial(rlnn_core.n_step_returns, n=3), steps[::2], ("terminated", "truncated")),
+        (rlnn_core.masked_gae, (*steps[:2], "mask"), ()),
+    ):
+        for name in (*positional, *named):
+            given = {k: rlnn_core.TensorData(x) for k, x in case.items()}
+            given[name].numpy().flat[at] = bad
+            with pytest.raises(rlnn_core.ArgumentValueError, match=f"{name} holds {bad}"):
+                function(*(given[k] for k in positional), **{k: given[k] for k in named})

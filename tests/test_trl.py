@@ -28,6 +28,13 @@ def plain_loss(log_probs, old_log_probs, advantages, mask=None):
     return rl.Loss(rl.ppo_policy_loss(log_probs, old_log_probs, advantages, mask), {})
 
 
+class RowMeans:
+    reduce = "row_mean"
+
+    def __call__(self, *arrays):
+        return rl.Loss(rl.ppo_policy_loss(*arrays, reduce=self.reduce), {})
+
+
 @pytest.fixture
 def build(tiny, tmp_path):
     def build(kind, settings=(), reward=sometimes_unscored, **parts):
@@ -87,7 +94,8 @@ def trained(trainer):
             {"policy_loss": rl.ClippedPolicyLoss(reduce="row_mean")},
         ),
         (ACCUMULATING, {"policy_loss": plain_loss}),
-        ({}, {"estimator": LIKE_TRL["estimator"]}),
+        ({**ACCUMULATING, "loss_type": "grpo"}, {"policy_loss": RowMeans()}),
+        ({"mask_truncated_completions": True}, {"estimator": LIKE_TRL["estimator"]}),
     ],
 )
 def test_the_loss_and_gradient_are_stock_trls(build, settings, parts):
@@ -128,6 +136,8 @@ def test_what_cannot_work_is_refused(build, monkeypatch):
         build(GRPOTrainer, policy_loss=rl.SurrogateLoss(kl_coef=0.1))
     with pytest.warns(UserWarning, match="epsilon has no effect"):
         build(GRPOTrainer, {"epsilon": 0.3}, **LIKE_TRL)
+    with pytest.warns(UserWarning, match="'k3' replaces TRL's 'k3_ratio'"):
+        build(GRPOTrainer, {"beta": 0.1}, policy_loss=rl.SurrogateLoss())
     monkeypatch.setattr(trl, "__version__", "1.21.0")
     with pytest.raises(rl.BackendError, match=r"tested with TRL 1\.20 and not 1\.21\.0"):
         GRPOTrainer("no-such-model")

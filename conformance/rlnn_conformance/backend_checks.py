@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from rlnn_conformance import runner
 from rlnn_conformance.backend import Backend, BackendLike, checks_of, find
@@ -26,6 +27,7 @@ def check_backend(
     select: str | Iterable[str] | None = None,
     expected_failures: Mapping[str, str] | None = None,
     generate_code: bool = False,
+    device: str | None = None,
     workers: int = 1,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
@@ -33,18 +35,20 @@ def check_backend(
 
     `select` and the keys of `expected_failures` are patterns over a check's id, subject, promise,
     family or level. An expected failure needs a reason, and fails if it passes. `generate_code`
-    runs the framework's full compiler, where otherwise it only traces. More `workers` are fresh
-    processes. `progress` is told how many checks are done, and of how many.
+    runs the framework's full compiler, where otherwise it only traces. `device` is by default
+    the best. More `workers` are fresh processes. `progress` is told how many checks are done, and
+    of how many.
     """
     checks.whole_number("examples", examples, least=1)
     checks.whole_number("seed", seed)
     found, excuses = find(backend), expected_failures or {}
+    device = found.engine.device_name(device)
     everything = checks_of(found, generate_code=generate_code)
     runner.require_reasons(everything, excuses)
     chosen = runner.selected(everything, select)
-    jobs = [(check, examples, seed, runner.excuse(check, excuses)) for check in chosen]
+    jobs = [(check, device, examples, seed, runner.excuse(check, excuses)) for check in chosen]
     if checks.whole_number("workers", workers, least=1) == 1:
-        outcomes: Iterator[Result] = (runner.judge(c, n, s, reason=why) for c, n, s, why in jobs)
+        outcomes: Iterator[Result] = (_judge(*job) for job in jobs)
     else:
         outcomes = _in_workers(found, jobs, generate_code, workers)
     results = []
@@ -52,7 +56,10 @@ def check_backend(
         results.append(with_snippet(result, found, generate_code))
         if progress is not None:
             progress(len(results), len(chosen))
-    return Report(f"{found.engine.name} {found.engine.version()}", tuple(results), examples, seed)
+    place = "" if device.startswith("cpu") else f" on {device}"
+    return Report(
+        f"{found.engine.name} {found.engine.version()}{place}", tuple(results), examples, seed
+    )
 
 
 def with_snippet(result: Result, backend: Backend, generate_code: bool) -> Result:
@@ -66,7 +73,7 @@ def with_snippet(result: Result, backend: Backend, generate_code: bool) -> Resul
 
 def _in_workers(
     backend: Backend,
-    jobs: list[tuple[Check, int, int, str | None]],
+    jobs: list[tuple[Check, str, int, int, str | None]],
     generate_code: bool,
     workers: int,
 ) -> Iterator[Result]:
@@ -84,12 +91,13 @@ def _in_workers(
         pool.shutdown(cancel_futures=True)
 
 
-def _judge_by_id(
-    address: str, generate_code: bool, check: str, examples: int, seed: int, reason: str | None
-) -> Result:
-    return runner.judge(
-        _worker_checks(address, generate_code)[check], examples, seed, reason=reason
-    )
+def _judge(check: Check, device: str, examples: int, seed: int, reason: str | None) -> Result:
+    with check.subject.engine.on_device(device):
+        return runner.judge(check, examples, seed, reason=reason)
+
+
+def _judge_by_id(address: str, generate_code: bool, check: str, *job: Any) -> Result:
+    return _judge(_worker_checks(address, generate_code)[check], *job)
 
 
 @cache

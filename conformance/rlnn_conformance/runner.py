@@ -113,7 +113,8 @@ def find_violation(
 def attempt(check: Check, draw: Draw) -> None:
     """One example. Any error is a `Violation`, which remembers the draws that led to it."""
     try:
-        with preferring(check.subject.engine), np.errstate(all="ignore"):
+        engine = check.subject.engine
+        with preferring(engine), engine.on_device(None), np.errstate(all="ignore"):
             check.prop.body(check.subject, draw)
     except HypothesisException:
         raise

@@ -17,6 +17,7 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument
     add("backend", help="a backend's name, a module, or module:engine")
     add("--select", action="append", metavar="PATTERN", help="a function, promise, family or level")
+    add("--device", metavar="D", help="see `rlnn backends` (default: the best)")
     add("--examples", type=int, metavar="N", help="the budget of each check")
     add("--seed", type=int, default=0, metavar="N")
     add("--json", type=Path, metavar="FILE", help="also write the report here")
@@ -44,6 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = check_backend(
         arguments.backend,
         seed=arguments.seed,
+        device=arguments.device,
         select=arguments.select,
         expected_failures=_read_expected_failures(arguments.expected_failures),
         generate_code=arguments.generate_code,

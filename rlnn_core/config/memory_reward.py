@@ -63,13 +63,13 @@ class MemoryRewardConfig(Settings):
         if self.reward_len and not self.target_len_as_ref and self.max_rewarded_len is None:
             raise ConfigError("reward_len needs max_rewarded_len, or target_len_as_ref")
         for names in () if self.allow_not_summing_factors else self._mixes():
-            if abs((total := math.fsum(map(self.factor, names))) - 1) > _SUM_TOLERANCE:
+            if abs((total := math.fsum(map(self._factor, names))) - 1) > _SUM_TOLERANCE:
                 raise ConfigError(
                     f"{' + '.join(names)} is {total:g}, and must be 1; mend them, or set "
                     "allow_not_summing_factors"
                 )
 
-    def factor(self, name: str) -> float:
+    def _factor(self, name: str) -> float:
         value = getattr(self, name)
         return float(getattr(self, name[4:]) if value is None and name in _COPIED else value)
 

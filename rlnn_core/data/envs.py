@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import gymnasium as gym
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
+from rlnn_core.data.copies import Copies
 from rlnn_core.errors import ArgumentTypeError, EnvError
 
 EnvSource: TypeAlias = str | Callable[[], gym.Env[Any, Any]]
@@ -53,7 +54,4 @@ def time_limit(env: gym.Env[Any, Any]) -> int | None:
 def make_vector_env(source: AnyEnv, copies: int) -> Vector:
     if isinstance(source, VectorEnv):
         return source
-    envs = [source] if isinstance(source, gym.Env) else make_envs(source, copies)
-    # Resetting within the step means that no step is spent on a reset.
-    makers = [lambda env=env: env for env in envs]
-    return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.SAME_STEP)
+    return Copies([source] if isinstance(source, gym.Env) else make_envs(source, copies))

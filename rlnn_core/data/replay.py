@@ -3,8 +3,8 @@
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.data.memory import require_room
 from rlnn_core.data.rollout import Rollout, Transitions
+from rlnn_core.data.room import require_room
 from rlnn_core.data.spaces import ActionDecoder, ObservationEncoder
 from rlnn_core.maths.returns import n_step_returns
 from rlnn_core.storage.state import State

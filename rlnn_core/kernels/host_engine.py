@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 
 
 @cache
-def scan_kernels() -> ModuleType | None:
+def catalogue() -> ModuleType | None:
     """Imported on first use, since numba takes longer to load than all the rest of rlnn."""
     try:
         import_module("numba")
     except ImportError:
         return None
-    return import_module("rlnn_core.kernels.scans")
+    return import_module("rlnn_core.kernels.catalogue")
 
 
 class HostKernelEngine(BaseEngine):
@@ -36,24 +37,19 @@ class HostKernelEngine(BaseEngine):
 
     def reverse_scan(self, x: Array, decay: Array) -> Array:
         views = self.host_views((x, decay))
-        if views is None or (kernels := scan_kernels()) is None:
+        if views is None or (kernels := catalogue()) is None:
             return self.scan_without_kernel(x, decay)
         return self.adopt(kernels.reverse_scan(*views), x)
 
-    def fused_gae(
-        self,
-        rewards: Array,
-        values: Array,
-        next_values: Array,
-        terminated: Array,
-        truncated: Array,
-        gamma: float,
-        lam: float,
-        axis: int,
-    ) -> tuple[Array, Array] | None:
-        flags = (terminated,) if truncated is None else (terminated, truncated)
-        views = self.host_views((rewards, values, next_values, *flags))
-        if views is None or (kernels := scan_kernels()) is None:
-            return None
-        outputs = kernels.gae(views[0], views[1], views[2], views[3], views[-1], gamma, lam, axis)
-        return outputs and (self.adopt(outputs[0], rewards), self.adopt(outputs[1], rewards))
+    def fused(
+        self, name: str, arrays: Sequence[Array], settings: Sequence[Any]
+    ) -> Sequence[Array] | None:
+        views = self.host_views(arrays)
+        outputs = None if views is None else self.on_host(name, views, settings)
+        return outputs and [self.adopt(x, arrays[0]) for x in outputs]
+
+    def on_host(
+        self, name: str, views: Sequence[HostArray], settings: Sequence[Any]
+    ) -> Sequence[HostArray] | None:
+        kernel = None if (kernels := catalogue()) is None else kernels.FUSED.get(name)
+        return None if kernel is None else kernel(*views, *settings)

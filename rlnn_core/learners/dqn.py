@@ -13,6 +13,7 @@ from rlnn_core.blocks.bound import bind
 from rlnn_core.data.priorities import Priorities
 from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.learners.configs import DQNConfig
+from rlnn_core.learners.env_learner import Metrics
 from rlnn_core.learners.replay_learner import ReplayLearner
 from rlnn_core.maths.distributions import Categorical
 from rlnn_core.maths.targets import q_learning_target
@@ -88,16 +89,16 @@ class DQN(ReplayLearner):
         if self._priorities is not None:
             self._priorities.admit(slots)
 
-    def _update(self, batch: Transitions | None, progress: float) -> dict[str, float]:
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics:
         config, priorities = self.config, self._priorities if batch is None else None
         if priorities is not None:
             beta = config.priority_beta + (1 - config.priority_beta) * progress
             slots, weights = priorities.sample(self._rng, config.batch_size, beta)
             batch = self._replay.batch(slots)._replace(weights=weights)
         loss, td_errors, grad_norm = self._staged_step(batch or self.sample())
-        metrics = self._floats({"loss": loss, "grad_norm": grad_norm})
+        metrics = {"loss": loss, "grad_norm": grad_norm}
         if priorities is not None:
-            self._require_finite(metrics)
+            self._report([metrics])
             priorities.update(slots, self.engine.to_numpy(td_errors))
         if self.updates % config.target_update_every == 0:
             self.network.hard_update_target()

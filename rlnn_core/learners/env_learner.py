@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from rlnn_core.storage.state import RandomStream, Stateful, nested, part_of, req
 
 if TYPE_CHECKING:
     from rlnn_core.data.envs import AnyEnv, EnvSource
+
+Metrics: TypeAlias = dict[str, Any]
+"""One update's numbers, which stay on the device until they are reported."""
 
 
 class EnvLearner(Learner):
@@ -106,16 +109,16 @@ class EnvLearner(Learner):
         """
         checks.whole_number("steps", steps)
         reported = self.steps
-        window: list[dict[str, float]] = []
+        window: list[Metrics] = []
         while self.steps < steps and not self._stops():
             remaining = math.ceil((steps - self.steps) / self._collector.envs.num_envs)
             progress = self.steps / steps
             rollout = self.collect(length=min(self._interval, remaining))
-            window.append(self._train_on(rollout, progress))
+            window += self._train_on(rollout, progress)
             due = self.steps // self._report_steps > reported // self._report_steps
             if due or self.steps >= steps or self._stopping:
                 returns = self._collector.take_episode_returns()
-                record = {"steps": self.steps, **mean_numbers(window), "episode_returns": returns}
+                record = {"steps": self.steps, **self._report(window), "episode_returns": returns}
                 window, reported = [], self.steps
                 for callback in callbacks:
                     callback(self, record)
@@ -125,7 +128,7 @@ class EnvLearner(Learner):
     def step(self, *, progress: float = 0.0) -> dict[str, float]:
         """One turn of `learn`: collect, then train. `progress`, from 0 to 1, sets the schedules."""
         checks.number("progress", progress, checks.UNIT)
-        metrics = self._train_on(self.collect(), progress)
+        metrics = self._report(self._train_on(self.collect(), progress))
         self._collector.take_episode_returns()
         return metrics
 
@@ -135,7 +138,7 @@ class EnvLearner(Learner):
             "length", self._interval if length is None else length, least=1
         )
         self._draw_from(self._collector, afresh=not self._collector.running)
-        return self._collector.collect(self._explore, length)
+        return self._collector.collect(self._explorer(), length)
 
     def explore(self, observations: Any) -> HostArray:
         """An exploring action for your own environment, or a batch of them. Then call `observe`."""
@@ -185,7 +188,7 @@ class EnvLearner(Learner):
         if len(self._observed) < self._interval:
             return {}
         rollout, self._observed = along_time(self._observed), []
-        return self._train_on(rollout, progress)
+        return self._report(self._train_on(rollout, progress))
 
     def act(self, observations: Any) -> HostArray:
         """The greedy action for one of the environment's observations, or for a batch of them."""
@@ -238,11 +241,29 @@ class EnvLearner(Learner):
     def _explore(self, inputs: HostArray) -> HostArray: ...
 
     @abstractmethod
-    def _train_on(self, rollout: Rollout, progress: float) -> dict[str, float]: ...
+    def _train_on(self, rollout: Rollout, progress: float) -> list[Metrics]: ...
 
     @abstractmethod
     def _end_episodes(self) -> None:
         """The next steps will not follow from those so far."""
+
+    def _report(self, updates: Sequence[Metrics]) -> dict[str, float]:
+        """Their means. Only here does training wait for its device, and notice a bad loss."""
+        read = self.engine.to_numpy
+        numbers = [
+            {k: float(x if checks.is_number(x) else read(x)) for k, x in each.items()}
+            for each in updates
+        ]
+        for each in numbers:
+            if not math.isfinite(sum(each.values())):
+                self._require_finite(
+                    {k: x for k, x in each.items() if k.endswith(("loss", "norm"))}
+                )
+        return mean_numbers(numbers)
+
+    def _explorer(self) -> Callable[[HostArray], HostArray]:
+        """`_explore`, for a stretch in which the weights do not change."""
+        return self._explore
 
     def _parts(self) -> dict[str, Stateful]:
         collector = self._collector

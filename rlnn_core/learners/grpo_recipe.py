@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from rlnn_core.blocks import fitting
 from rlnn_core.blocks.bound import bind
 from rlnn_core.blocks.group_estimator import GroupAdvantage
 from rlnn_core.blocks.policy_losses import SurrogateLoss
@@ -21,7 +22,6 @@ _ADVANTAGES: dict[str, dict[str, Any]] = {
     "leave_one_out": {"baseline": "leave_one_out", "scale": "none"},
     "whitened": {"scale": "none", "whiten": True},
 }
-_GIVEN_FIELDS = {"group_ids", "mask"}
 
 
 class Recipe(NamedTuple):
@@ -59,8 +59,8 @@ def recipe(
     if estimator is None:
         options = {**preset.get("group_advantages", {}), **_ADVANTAGES[config.advantage]}
         estimator = bind(GroupAdvantage, HOST)(**options)
-    elif missing := sorted(set(getattr(estimator, "requires", ())) - _GIVEN_FIELDS):
-        raise ArgumentValueError(f"estimator needs {', '.join(missing)}, which GRPO does not have")
+    fitting.require_fields_of(estimator, "GRPO", ("mask", "group_ids"))
+    policy_loss = fitting.per_token(policy_loss, "kl_coeff")
     kl = {
         "estimator": config.kl_estimator or usual.get("kl_estimator", "k3"),
         "cap": usual.get("kl_cap"),
@@ -69,7 +69,7 @@ def recipe(
         isinstance(policy_loss, SurrogateLoss)
         and type(policy_loss).__call__ is SurrogateLoss.__call__
     )
-    reduce = getattr(policy_loss, "reduce", "token_mean")
+    reduce = fitting.reduction_of(policy_loss)
     return Recipe(estimator, policy_loss, reduce, kl, known and config.kl_coeff == 0)
 
 

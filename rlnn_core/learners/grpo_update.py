@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.blocks.fitting import divisor
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.dataflow.worker import Batch
 from rlnn_core.learners.grpo_recipe import recipe
@@ -75,11 +76,7 @@ class GRPOUpdate:
         """Of the whole update, with the rows that are skipped."""
         if self._config.aggregation == "dr_grpo":
             return float(len(mask) * self._config.max_completion_length)
-        return float(self._count(mask))
-
-    def _count(self, mask: Array) -> Any:
-        reduce = self._recipe.reduce
-        return 1 if reduce == "sum" else loss_denominator(mask, reduce=reduce)
+        return float(divisor(mask, self._recipe.reduce))
 
     def _objective(
         self, log_probs: Array, mask: Array, tables: dict[str, Array], numbers: dict[str, Array]
@@ -95,7 +92,7 @@ class GRPOUpdate:
         options = {} if weights is None else {"weights": weights}
         policy = recipe.policy_loss(log_probs, old, tables["advantages"], mask, **options)
         total = require_loss("policy_loss", policy).value
-        share = self._count(mask) / numbers["denominator"]
+        share = divisor(mask, self._recipe.reduce) / numbers["denominator"]
         metrics = {"policy_reward": -total * share}
         if (reference := tables.get("ref_log_probs")) is not None:
             drift: Any = {"old_log_probs": old} if recipe.kl["estimator"] == "k3_ratio" else {}

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from rlnn_core.arrays import Array
 from rlnn_core.blocks.bound import Bound
 from rlnn_core.config.settings import Settings
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
@@ -111,9 +110,6 @@ class Learner(Bound, ABC):
     def _stops(self) -> bool:
         """If one rank is asked to, all do."""
         return any(self.runtime.ranks.gather(self._stopping))
-
-    def _floats(self, metrics: Mapping[str, Array]) -> dict[str, float]:
-        return {name: float(self.engine.to_numpy(x)) for name, x in metrics.items()}
 
     def _require_finite(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

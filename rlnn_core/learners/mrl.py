@@ -15,14 +15,14 @@ from rlnn_core.learners.learner import Callback, Counters, Learner, Record
 from rlnn_core.memory.actor import Actor
 from rlnn_core.memory.batches import padded
 from rlnn_core.memory.collection import Collector, MemoryScore
-from rlnn_core.memory.conversations import Conversation, tokenized
+from rlnn_core.memory.conversations import Conversation, tokenized, turns_of
 from rlnn_core.memory.curriculum import Curriculum, Listener, Progress, Stage
 from rlnn_core.memory.freezing import Phase, actor_rates, critic_rates, phase_at
 from rlnn_core.memory.protocols import ACTOR_PARTS, MemoryCritic, MemoryModel, TurnTokenizer
 from rlnn_core.memory.reference_model import ReferenceCritic, ReferenceModel
 from rlnn_core.memory.update import Updater
 from rlnn_core.storage.files import Location
-from rlnn_core.storage.state import Stateful
+from rlnn_core.storage.state import Stateful, require_layout
 from rlnn_core.text.tables import Source
 
 _COLLECTING, _EVALUATING, _WARMING = 2, 3, 4
@@ -58,6 +58,8 @@ class MRL(Learner):
         for name, given, kind in (("model", model, MemoryModel), ("critic", critic, MemoryCritic)):
             if given is not None and not isinstance(given, kind):
                 raise ArgumentTypeError(f"{name} must have all the members of {kind.__name__}")
+        if not isinstance(listeners, list | tuple) or not all(map(callable, listeners)):
+            raise ArgumentTypeError("listeners must be a list of functions")
         if not isinstance(datasets, Curriculum):
             datasets = Curriculum(config, datasets, tokenizer)
         self._curriculum, self.tokenizer, self._listeners = datasets, datasets.tokenizer, listeners
@@ -96,8 +98,6 @@ class MRL(Learner):
             record = self.step()
             for callback in callbacks:
                 callback(self, record)
-            if self._progress.stopped_early:
-                break
         self._stopping = False
         return self
 
@@ -109,11 +109,11 @@ class MRL(Learner):
         """The supervised epochs, once and before any RL. Returns their loss, score and time."""
         config, start = self.config, time.perf_counter()
         if config.warm_start_epochs and not self.warm_start_report and not self.updates:
-            rates = dict.fromkeys(ACTOR_PARTS, config.warm_start_lr)
-            rates["embedding"] *= not config.freeze_embeddings
-            self._actor.trainee.use(rates, config.weight_decay)
             rng = self._rng(_WARMING)
             for stage in self._curriculum.stages:
+                rates = dict.fromkeys(ACTOR_PARTS, config.warm_start_lr)
+                rates["embedding"] *= not stage.settings.freeze_embeddings
+                self._actor.trainee.use(rates, stage.settings.weight_decay)
                 for _ in range(config.warm_start_epochs):
                     batches = self._collector(stage).shuffled(rng)
                     loss = fmean(self._updater.supervise(x, stage.settings, rng) for x in batches)
@@ -127,7 +127,7 @@ class MRL(Learner):
         """One epoch of the current stage. Returns its record."""
         self.warm_start()
         progress = self._progress
-        stage = self._curriculum.stages[min(progress.stage, len(self._curriculum.stages) - 1)]
+        stage = self._curriculum.stages[progress.stage]
         settings, collector = stage.settings, self._collector(stage)
         phase = phase_at(settings.unfreeze_epoch, progress.epoch, Phase(*progress.phase))
         self._actor.trainee.use(actor_rates(settings, phase), settings.weight_decay)
@@ -151,7 +151,7 @@ class MRL(Learner):
             emit("stage_end", **where)
         progress.advance(settings.epochs, len(self._curriculum.stages), early=ends)
         scores = {"eval_reward": score.reward, "eval_exact": score.exact}
-        return {"steps": self.updates, **where, **metrics, **scores}
+        return {"steps": self.updates, **where, **metrics, **scores, "stopped_early": ends}
 
     def evaluate(self, *, wipe_memory: bool = False) -> MemoryScore:
         """The greedy policy on the last stage's held-out conversations.
@@ -165,7 +165,9 @@ class MRL(Learner):
     def reply(self, history: Sequence[tuple[str, str]], query: str) -> str:
         """The greedy answer, after each (query, answer) of `history` is written to the memory."""
         actor, limit = self._actor, self.config.max_seq_len
-        whole = Conversation((*history, (query, "")), "history")
+        whole = Conversation(
+            turns_of([*checks.sequence("history", history), (query, "-")]), "history"
+        )
         *past, last = tokenized([whole], self.tokenizer, len(whole.turns), limit)[0]
         memory = actor.fresh(self._rng(_EVALUATING), 1)
         for index, turn in enumerate(padded([x.joined(limit)]) for x in past):
@@ -180,9 +182,17 @@ class MRL(Learner):
         """A copy of the model's, as `part.weight`."""
         return self._actor.trainee.weights()
 
+    def set_weights(self, weights: Mapping[str, HostArray]) -> None:
+        """Put back what `weights` gave, on any backend. If they do not fit, nothing changes."""
+        require_layout(weights, self.weights(), "weights")
+        self._actor.trainee.set_weights(dict(weights))
+
     def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
-        if self._opened(path).about.get("vocabulary") != self._curriculum.vocabulary_fingerprint():
+        about, stages = self._opened(path).about, len(self._curriculum.stages)
+        if about.get("vocabulary") != self._curriculum.vocabulary_fingerprint():
             raise CheckpointError(f"{path} was made with another vocabulary: its data or tokenizer")
+        if about.get("stage", 1) > stages:
+            raise CheckpointError(f"{path} is in stage {about['stage']}, and there are {stages}")
         return super().load(path, replay=replay)
 
     def close(self) -> None:
@@ -197,7 +207,8 @@ class MRL(Learner):
         }
 
     def _about(self) -> dict[str, Any]:
-        return {**super()._about(), "vocabulary": self._curriculum.vocabulary_fingerprint()}
+        vocabulary = self._curriculum.vocabulary_fingerprint()
+        return {**super()._about(), "vocabulary": vocabulary, "stage": self._progress.stage + 1}
 
     def _is_finished(self) -> bool:
         return self._progress.is_finished([x.settings.epochs for x in self._curriculum.stages])

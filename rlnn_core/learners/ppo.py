@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from rlnn_core import checks
+from rlnn_core import checks, numpy_engine
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.bound import bind
 from rlnn_core.blocks.estimators import GAE
@@ -17,21 +18,25 @@ from rlnn_core.data.rollout import Rollout
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.learners.batches import checked_rollout
 from rlnn_core.learners.configs import PPOConfig
-from rlnn_core.learners.env_learner import EnvLearner
+from rlnn_core.learners.env_learner import EnvLearner, Metrics
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.maths.whitening import whiten
 from rlnn_core.networks.actor_critic import ActorCritic
 from rlnn_core.networks.network import stage
 from rlnn_core.networks.protocols import PPOStepConfig
+from rlnn_core.nn.mlp import MLP
 from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
-from rlnn_core.records import Trajectory, mean_numbers
+from rlnn_core.records import Trajectory
 from rlnn_core.runtime import Adam, Module
 from rlnn_core.storage.state import Stateful, nested
 from rlnn_core.trees import map_leaves
 
 if TYPE_CHECKING:
     from rlnn_core.data.envs import AnyEnv
+
+
+_WIDEST_ON_HOST = 256
 
 
 class _Batch(NamedTuple):
@@ -105,6 +110,7 @@ class PPO(EnvLearner):
             return network._policy(inputs).sample(noise)
 
         self._sample = stage(sample, network, only=["actor"])
+        self._on_host = None if actor is not None else _small_definition(network.actor)
         self._greedy = stage(ActorCritic.deterministic_action, network, only=["actor"])
         self._staged_batch = stage(self._batch, network, only=["actor", "critic"])
         self._staged_step = stage(self._step, network)
@@ -115,17 +121,29 @@ class PPO(EnvLearner):
         `progress`, from 0 to 1, is how far along the schedules are.
         """
         checks.number("progress", progress, checks.UNIT)
-        return self._train_on(checked_rollout(rollout, self._collector), progress)
+        return self._report(self._train_on(checked_rollout(rollout, self._collector), progress))
 
     def _explore(self, inputs: HostArray) -> HostArray:
-        rng, decode = self._rng, self._collector.decode
-        if decode.discrete:
-            noise = rng.random(len(inputs), np.float32)
-        else:
-            noise = rng.standard_normal((len(inputs), decode.size), np.float32)
-        return self._sane(self.engine.to_numpy(self._sample(inputs, noise)))
+        return self._sane(self.engine.to_numpy(self._sample(inputs, self._noise(len(inputs)))))
 
-    def _train_on(self, rollout: Rollout, progress: float) -> dict[str, float]:
+    def _explorer(self) -> Callable[[HostArray], HostArray]:
+        """NumPy runs a small policy in less time than any framework takes to call it."""
+        if (definition := self._on_host) is None:
+            return self._explore
+        weights = self.runtime.weights(self.actor)
+
+        def explore(inputs: HostArray) -> HostArray:
+            policy = definition(numpy_engine.ENGINE, weights, inputs)
+            return self._sane(policy.sample(self._noise(len(inputs))))
+
+        return explore
+
+    def _noise(self, rows: int) -> HostArray:
+        if (decode := self._collector.decode).discrete:
+            return self._rng.random(rows, np.float32)
+        return self._rng.standard_normal((rows, decode.size), np.float32)
+
+    def _train_on(self, rollout: Rollout, progress: float) -> list[Metrics]:
         config, size = self.config, rollout.rewards.size
         rate = config.learning_rate * remaining_share(config.schedule, progress)
         self.network.set_learning_rate(rate)
@@ -144,13 +162,12 @@ class PPO(EnvLearner):
             if config.target_kl is not None and self._drift(history[-1]) > config.target_kl:
                 break
         self.updates += 1
-        metrics = mean_numbers([self._floats(step) for step in history])
-        self._require_finite({name: metrics[name] for name in ("loss", "grad_norm")})
+        metrics = self._report(history)
         trained = {
             k: self.runtime.weights(getattr(self, k), trained=True) for k in ("actor", "critic")
         }
         self._require_finite(nested(trained))
-        return {**metrics, "learning_rate": rate, "optimizer_steps": len(history)}
+        return [{**metrics, "learning_rate": rate, "optimizer_steps": len(history)}]
 
     def _scheduled(self, progress: float) -> dict[str, Array]:
         """The settings that move. The others stay Python numbers, which cost less."""
@@ -216,3 +233,10 @@ class PPO(EnvLearner):
 
     def _parts(self) -> dict[str, Stateful]:
         return {**super()._parts(), "rewards": self._scale_rewards}
+
+
+def _small_definition(actor: Module) -> Any:
+    body = actor.definition.body
+    return (
+        actor.definition if isinstance(body, MLP) and max(body.sizes) <= _WIDEST_ON_HOST else None
+    )

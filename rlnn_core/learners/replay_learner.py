@@ -16,11 +16,10 @@ from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, EnvError
 from rlnn_core.learners.batches import checked_rollout, checked_transitions
 from rlnn_core.learners.configs import ReplayConfig
-from rlnn_core.learners.env_learner import EnvLearner
+from rlnn_core.learners.env_learner import EnvLearner, Metrics
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.networks.critics import ContinuousQFunction
 from rlnn_core.protocols import ValueLoss
-from rlnn_core.records import mean_numbers
 from rlnn_core.runtime import Adam, Module
 from rlnn_core.storage.state import Stateful
 
@@ -81,17 +80,17 @@ class ReplayLearner(EnvLearner):
                 raise ArgumentValueError(f"{self.algorithm} takes no weights and no discounts")
         else:
             self._require_memories()
+        return self._report([self._updated(batch, progress)])
+
+    def _updated(self, batch: Transitions | None, progress: float) -> Metrics:
         rate = self.config.learning_rate * remaining_share(self.config.schedule, progress)
         for network in self._networks.values():
             network.set_learning_rate(rate)
         self.updates += 1
-        metrics = self._update(batch, progress)
-        if not math.isfinite(sum(metrics.values())):
-            self._require_finite(metrics)
-        return {**metrics, "learning_rate": rate}
+        return {**self._update(batch, progress), "learning_rate": rate}
 
     @abstractmethod
-    def _update(self, batch: Transitions | None, progress: float) -> dict[str, float]: ...
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics: ...
 
     @abstractmethod
     def _explore_by_policy(self, inputs: HostArray) -> HostArray: ...
@@ -104,12 +103,11 @@ class ReplayLearner(EnvLearner):
             return self._rng.integers(size, size=len(inputs))
         return self._rng.uniform(-1, 1, (len(inputs), size)).astype(np.float32)
 
-    def _train_on(self, rollout: Rollout, progress: float) -> dict[str, float]:
+    def _train_on(self, rollout: Rollout, progress: float) -> list[Metrics]:
         self._remember(rollout)
         if self.steps < self.config.learning_starts or not self._replay:
-            return {}
-        rounds = range(self.config.gradient_steps)
-        return mean_numbers([self.update(progress=progress) for _ in rounds])
+            return []
+        return [self._updated(None, progress) for _ in range(self.config.gradient_steps)]
 
     def _remember(self, rollout: Rollout) -> None:
         self._replay.add(rollout)

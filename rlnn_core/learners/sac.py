@@ -12,6 +12,7 @@ from rlnn_core.blocks.entropy_tuner import EntropyTuner, EntropyTunerState
 from rlnn_core.data.rollout import Transitions
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.learners.configs import SACConfig
+from rlnn_core.learners.env_learner import Metrics
 from rlnn_core.learners.replay_learner import ReplayLearner
 from rlnn_core.maths.actor_losses import sac_actor_loss
 from rlnn_core.maths.entropy_targets import continuous_target_entropy
@@ -89,11 +90,11 @@ class SAC(ReplayLearner):
     def _explore_by_policy(self, inputs: HostArray) -> HostArray:
         return self.engine.to_numpy(self._sample(inputs, self._normal(len(inputs))))
 
-    def _update(self, batch: Transitions | None, progress: float) -> dict[str, float]:
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics:
         batch = batch or self.sample()
         noise = self._normal(len(batch.rewards)), self._normal(len(batch.rewards))
         self.tuner.state, metrics = self._staged_step(self.tuner.state, batch, *noise)
-        return self._floats(metrics)
+        return dict(metrics)
 
     def _step(
         self,

@@ -11,6 +11,7 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.bound import bind
 from rlnn_core.data.rollout import Transitions
 from rlnn_core.learners.configs import TD3Config
+from rlnn_core.learners.env_learner import Metrics
 from rlnn_core.learners.replay_learner import ReplayLearner
 from rlnn_core.maths.actor_losses import td3_actor_loss
 from rlnn_core.maths.targets import td3_target_actions, twin_q_target
@@ -76,12 +77,12 @@ class TD3(ReplayLearner):
         noise = self.config.exploration_noise * self._normal(len(inputs))
         return np.asarray(np.clip(self.engine.to_numpy(self._greedy(inputs)) + noise, -1, 1))
 
-    def _update(self, batch: Transitions | None, progress: float) -> dict[str, float]:
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics:
         batch = batch or self.sample()
         metrics = self._staged_critic_step(batch, self._normal(len(batch.rewards)))
         if self.updates % self.config.policy_delay == 0:
             metrics |= self._staged_actor_step(batch.observations)
-        return self._floats(metrics)
+        return dict(metrics)
 
     def _critic_step(
         self,

@@ -15,6 +15,10 @@ class LanguageModel(Protocol):
     """A native module, whose logits are a linear layer on its hidden states.
 
     The cache is the model's own: a tree of arrays, which gradients flow through.
+
+    It may also have `static_cache = True`, if its cache keeps one shape and so can be compiled;
+    `frozen_head = True`; `logits(hidden)`, if that is quicker than `head`; `plain_logits(ids)`, to
+    check the cache against; and `quantized()`, a lighter copy to sample from.
     """
 
     def prefill(self, token_ids: Array, lengths: Array, room: int, /) -> tuple[Array, Any]:

@@ -9,9 +9,7 @@ from rlnn_core.maths import whitening
 from rlnn_core.maths.reductions import zero_masked
 from rlnn_core.maths.steps import Steps, bootstrap, move_axis, read_steps, scan_counted, step_ahead
 from rlnn_core.records import Estimate
-from rlnn_core.registry import engine_of
-from rlnn_core.tensor_data import TensorData
-from rlnn_core.value_checks import SWITCH
+from rlnn_core.shortcut import are_shares, shortcut
 
 
 def gae(
@@ -41,15 +39,12 @@ def gae(
     >>> gae(ones, zeros, zeros, terminated=np.array([0, 1, 0]), gamma=0.5, lam=1.0).advantages
     array([1.5, 1. , 1. ])
     """
-    # On small arrays preparing costs more than computing, so a kernel sees them first.
-    if mask is None and _plain_settings(gamma, lam, axis) and not SWITCH.on:
-        engine = None if type(rewards) is TensorData else engine_of(rewards)
-        if engine is not None and (
-            fused := engine.fused_gae(
-                rewards, values, next_values, terminated, truncated, gamma, lam, axis
-            )
+    if mask is None and are_shares(gamma, lam) and type(axis) is int:
+        cut = terminated if truncated is None else truncated
+        if fused := shortcut(
+            "gae", (rewards, values, next_values, terminated, cut), gamma, lam, axis
         ):
-            return Estimate(fused[0], fused[1])
+            return Estimate(*fused)
     call = Call(
         rewards=rewards,
         values=values,
@@ -88,6 +83,10 @@ def masked_gae(
     >>> masked_gae(rewards, np.zeros(3), mask, 0.5, 1.0, whiten=False).advantages
     array([0.5, 0. , 1. ])
     """
+    if are_shares(gamma, lam) and type(whiten) is bool and type(ddof) is int and ddof in (0, 1):
+        settings = gamma, lam, whiten, ddof, whitening.DEFAULT_EPS
+        if fused := shortcut("masked_gae", (token_rewards, values, mask), *settings):
+            return Estimate(*fused)
     call = Call(token_rewards=token_rewards, values=values, mask=mask)
     call.same_shape()
     call.needs_axis("time")
@@ -106,22 +105,11 @@ def masked_gae(
     return Estimate(call.result(advantages), call.result(returns))
 
 
-def _plain_settings(gamma: Any, lam: Any, axis: Any) -> bool:
-    plain = type(gamma) is float and type(lam) is float and type(axis) is int
-    return plain and 0.0 <= gamma <= 1.0 and 0.0 <= lam <= 1.0
-
-
 def _estimate(
     call: Call[Any], steps: Steps, values: Array, gamma: Any, lam: Any, axis: int
 ) -> tuple[Array, Array]:
     xp = call.xp
-    rewards, next_values, terminated, truncated, counted = steps
-    if counted is None and _plain_settings(gamma, lam, axis):
-        fused = call.engine.fused_gae(
-            rewards, values, next_values, terminated, truncated, gamma, lam, axis
-        )
-        if fused is not None:
-            return fused
+    rewards, next_values, terminated, _, counted = steps
     errors = bootstrap(xp, rewards, next_values, terminated, gamma) - values
     decay = xp.astype(~steps.ended(xp), errors.dtype) * (gamma * lam)
     scanned = scan_counted(call, *(move_axis(xp, x, axis, -1) for x in (errors, decay, counted)))

@@ -13,6 +13,7 @@ from rlnn_core.arrays import A, Array
 from rlnn_core.call import Call
 from rlnn_core.maths.reductions import widen, zero_masked
 from rlnn_core.maths.support import Support
+from rlnn_core.shortcut import shortcut
 from rlnn_core.value_checks import refuse
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -46,6 +47,8 @@ class Categorical(NamedTuple, Generic[A]):
 
     def sample(self, uniform: A) -> A:
         """The first choice whose cumulative probability exceeds `uniform`, [...], from [0, 1)."""
+        if fused := shortcut("Categorical.sample", (self.logits, uniform)):
+            return fused[0]  # type: ignore[no-any-return]
         call = Call(logits=self.logits, uniform=uniform)
         return call.result(inverse_cdf(call, call.engine.stop_gradient(normalized(call))))
 

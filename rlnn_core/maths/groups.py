@@ -9,7 +9,8 @@ from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths import kinks, whitening
 from rlnn_core.maths.grouping import Groups, centre, read_groups
-from rlnn_core.maths.reductions import never_zero
+from rlnn_core.maths.reductions import never_zero, tally
+from rlnn_core.shortcut import are_shares, shortcut
 
 Baseline: TypeAlias = Literal["mean", "leave_one_out"]
 Scale: TypeAlias = Literal["group", "batch", "none"]
@@ -48,6 +49,11 @@ def group_advantages(
     >>> group_advantages(np.array([1.0, 5.0, 3.0, np.nan]), np.array([7, 2, 7, 7]), scale="none")
     array([-1.,  0.,  1.,  0.])
     """
+    usual = baseline in _BASELINES and scale in ("group", "none") and singleton in _SINGLETONS
+    if group_ids is None and usual and type(ddof) is int and ddof in (0, 1) and are_shares(eps):
+        settings = baseline == "leave_one_out", scale == "group", ddof, eps
+        if fused := shortcut("group_advantages", (rewards,), *settings):
+            return fused[0]  # type: ignore[no-any-return]
     call = Call(rewards=rewards, group_ids=group_ids)
     groups, scores = read_groups(call, call.shape), call.constant("rewards", allow="finite or NaN")
     return call.result(compare(call, groups, scores, baseline, scale, ddof, eps, singleton))
@@ -103,7 +109,7 @@ def group_signal(rewards: A, group_ids: A | None = None) -> GroupSignal[A]:
     xp, groups = call.xp, read_groups(call, call.shape)
     centred = centre(xp, groups, call.constant("rewards", allow="finite or NaN"))
     varies = groups.total(xp.abs(centred.deviations)) != 0
-    unscored = xp.count_nonzero(~centred.scored)
+    unscored = tally(xp, ~centred.scored)
     return GroupSignal(call.result(xp.logical_and(centred.scored, varies)), call.result(unscored))
 
 

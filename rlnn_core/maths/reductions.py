@@ -59,7 +59,7 @@ def loss_denominator(mask: A, *, reduce: Reduce = "token_mean") -> A:
     if reduce != "token_mean":
         call.needs_axis(f"reduce={reduce!r}")
         counted = call.xp.any(counted, axis=-1)
-    return call.result(call.xp.count_nonzero(counted))
+    return call.result(tally(call.xp, counted))
 
 
 def reduce_tokens(
@@ -94,7 +94,13 @@ def count(xp: Any, x: Array, counted: Array) -> Any:
     """How many entries of `x` count: a 0-d array of its dtype, or without a mask a number."""
     if counted is None:
         return math.prod(x.shape)
-    return xp.astype(xp.count_nonzero(counted), x.dtype)
+    return xp.astype(tally(xp, counted), x.dtype)
+
+
+def tally(xp: Any, flags: Array) -> Array:
+    """How many are set, as a 0-d array. NumPy before 2.3 gives a Python number."""
+    found = xp.count_nonzero(flags)
+    return xp.asarray(found) if isinstance(found, int) else found
 
 
 def row_lengths(xp: Any, x: Array, counted: Array) -> Array:

@@ -14,6 +14,7 @@ from rlnn_core.maths.steps import (
     time_last,
     without_gaps,
 )
+from rlnn_core.shortcut import along_rows, are_shares, shortcut
 
 
 def lambda_returns(
@@ -81,6 +82,10 @@ def n_step_returns(
     >>> n_step_returns(np.ones(3), np.full(3, 8.0), terminated=np.zeros(3), n=2, gamma=0.5)
     array([3.5, 3.5, 5. ])
     """
+    if along_rows(mask, axis) and are_shares(gamma) and type(n) is int and n >= 1:
+        flags = terminated, terminated if truncated is None else truncated
+        if fused := shortcut("n_step_returns", (rewards, next_values, *flags), gamma, n):
+            return fused[0]  # type: ignore[no-any-return]
     call = Call(
         rewards=rewards,
         next_values=next_values,

@@ -15,7 +15,7 @@ from rlnn_core.maths.distributions import (
     read_logits,
     within_support,
 )
-from rlnn_core.maths.reductions import zero_masked
+from rlnn_core.maths.reductions import tally, zero_masked
 from rlnn_core.maths.support import Support
 
 
@@ -98,7 +98,7 @@ def high_entropy_mask(entropy: A, mask: A | None = None, *, quantile: float = 0.
     ordered = xp.sort(xp.reshape(xp.where(counted, values, math.inf), (-1,)))
     # Nothing lies between two neighbours, so the upper one stands for the interpolated threshold.
     # The place shrinks by two roundings, so that 0.6 · 5 is not taken to be above 3.
-    gaps = xp.astype(xp.count_nonzero(counted), values.dtype) - 1.0
+    gaps = xp.astype(tally(xp, counted), values.dtype) - 1.0
     place = xp.ceil(gaps * quantile * (1.0 - 2.0**-22))
     place = call.engine.as_index(xp.reshape(xp.where(gaps < 0, 0.0, place), (1,)))
     keep = xp.astype(values >= xp.take(ordered, place, axis=0), values.dtype)

@@ -14,6 +14,7 @@ from rlnn_core.maths.steps import (
     time_last,
 )
 from rlnn_core.records import Estimate
+from rlnn_core.shortcut import along_rows, are_shares, is_limit, shortcut
 
 
 def vtrace(
@@ -44,6 +45,12 @@ def vtrace(
     >>> vtrace(ones, zeros, zeros, np.log([0.5, 3.0]), terminated=zeros, gamma=1.0).returns
     array([1., 1.])
     """
+    caps = rho_max, c_max, pg_rho_max
+    if along_rows(mask, axis) and are_shares(gamma, lam) and all(map(is_limit, caps)):
+        flags = terminated, terminated if truncated is None else truncated
+        arrays = (rewards, values, next_values, log_ratios, *flags)
+        if fused := shortcut("vtrace", arrays, gamma, lam, *caps, kinks.MAX_LOG_RATIO):
+            return Estimate(*fused)
     call = Call(
         rewards=rewards,
         values=values,

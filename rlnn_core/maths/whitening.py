@@ -8,7 +8,7 @@ from rlnn_core.arrays import A, Array
 from rlnn_core.call import Call
 from rlnn_core.maths.reductions import count, never_zero, zero_masked
 
-_DEFAULT_EPS = 1e-8
+DEFAULT_EPS = 1e-8
 
 
 def whiten(
@@ -16,7 +16,7 @@ def whiten(
     mask: A | None = None,
     *,
     ddof: int = 0,
-    eps: float = _DEFAULT_EPS,
+    eps: float = DEFAULT_EPS,
     eps_on: Literal["variance", "std"] = "variance",
 ) -> A:
     """(x − mean) / √(variance + eps) over all n counted entries, and 0 where masked.
@@ -40,7 +40,7 @@ def standardize(
     x: Array,
     counted: Array,
     ddof: int,
-    eps: Any = _DEFAULT_EPS,
+    eps: Any = DEFAULT_EPS,
     eps_on: str = "variance",
 ) -> Array:
     """`whiten`, for an `x` that is already 0 wherever it does not count."""

@@ -1,12 +1,12 @@
 """Conversations, as text and as tokens."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from rlnn_core import checks
 from rlnn_core.errors import DataError
 from rlnn_core.memory.protocols import TurnTokenizer
 from rlnn_core.text.examples import report
@@ -38,22 +38,31 @@ def read_conversations(source: Source, name: str) -> list[Conversation]:
     return [_conversation(row) for row in rows_of(source, name, _FIELDS)]
 
 
-def held_out_share(
+def openings_to_hold_out(
     conversations: Sequence[Conversation], fraction: float, seed: int
-) -> tuple[list[Conversation], list[Conversation]]:
-    """By distinct first turn, so that no fact that is held out is trained on."""
-    distinct = list(dict.fromkeys(each.turns[0] for each in conversations))
+) -> set[tuple[str, str]]:
+    """A share of the distinct first turns. Files that have turns in common choose much the same."""
+
+    def rank(opening: tuple[str, str]) -> bytes:
+        return hashlib.sha256(json.dumps([seed, *opening]).encode()).digest()
+
+    distinct = sorted({each.turns[0] for each in conversations}, key=rank)
     if len(distinct) < 2:
         raise DataError(
             f"{conversations[0].place}: all conversations open alike, so none can be held out; "
             "set eval_data"
         )
-    order = np.random.default_rng(seed).permutation(len(distinct))
-    held = {distinct[i] for i in order[: max(1, int(len(distinct) * fraction))]}
-    return (
-        [each for each in conversations if each.turns[0] not in held],
-        [each for each in conversations if each.turns[0] in held],
-    )
+    return set(distinct[: max(1, int(len(distinct) * fraction))])
+
+
+def turns_of(history: Any) -> tuple[tuple[str, str], ...]:
+    """Each is a pair of texts, or has a `query` and an `answer`."""
+    turns = []
+    for number, turn in enumerate(checks.sequence("history", history), 1):
+        if isinstance(turn, list | tuple) and len(turn) == 2:
+            turn = dict(zip(_FIELDS, turn, strict=False))
+        turns.append(_turn(*named_row(f"history, turn {number}", turn)))
+    return tuple(turns)
 
 
 def tokenized(

@@ -14,12 +14,12 @@ from rlnn_core.memory import recall
 from rlnn_core.memory.conversations import (
     Conversation,
     Dialogue,
-    held_out_share,
+    openings_to_hold_out,
     read_conversations,
     tokenized,
 )
 from rlnn_core.memory.protocols import TurnTokenizer
-from rlnn_core.memory.tokenizers import HubTurnTokenizer, WordTokenizer
+from rlnn_core.memory.tokenizers import UNKNOWN_ID, HubTurnTokenizer, WordTokenizer
 from rlnn_core.storage.state import State
 from rlnn_core.text.examples import report
 from rlnn_core.text.tables import Source
@@ -51,19 +51,18 @@ class Curriculum:
     ) -> None:
         if not isinstance(tokenizer, TurnTokenizer | None):
             raise ArgumentTypeError("tokenizer must have vocab_size, markers, encode and decode")
+        if not isinstance(datasets, Mapping | None):
+            raise ArgumentTypeError("datasets must be a mapping from a name to its rows")
         self._config, self._sources = config, {**recall.datasets(), **(datasets or {})}
         self._read: dict[str, list[Conversation]] = {}
-        given = config.stages or (recall.STAGES if config.data is None else (MRLStage(),))
-        settings, texts = [], []
-        for number, stage in enumerate(given, 1):
-            with _naming(number):
-                settings.append(_resolved(stage, config))
-                texts.append(self._conversations(stage))
+        given = config.stages or (recall.stages(config) if config.data is None else (MRLStage(),))
+        settings, texts = [_resolved(stage, config) for stage in given], self._split(given)
         if tokenizer is None and config.tokenizer is not None:
             tokenizer = HubTurnTokenizer(config.tokenizer)
-        everything = (x for read in self._read.values() for x in read)
+        # Not from the evaluation files, so that a run can be scored on a new one.
+        known = (x for stage in given for x in self._training_file(stage))
         self.tokenizer: TurnTokenizer = tokenizer or WordTokenizer(
-            text for conversation in everything for turn in conversation.turns for text in turn
+            text for conversation in known for turn in conversation.turns for text in turn
         )
         self.stages = []
         for number, (stage, pair) in enumerate(zip(settings, texts, strict=True), 1):
@@ -76,31 +75,30 @@ class Curriculum:
         pieces = [self.tokenizer.decode([i]) for i in range(self.tokenizer.vocab_size)]
         return zlib.crc32(ascii(pieces).encode())
 
-    def _conversations(self, stage: MRLStage) -> tuple[list[Conversation], list[Conversation]]:
-        config, name = self._config, stage.data or self._config.data
-        if name is None:
+    def _split(self, stages: Sequence[MRLStage]) -> list[tuple[list[Conversation], ...]]:
+        """Each stage's training and held-out conversations. What one holds out, none trains on."""
+        config, withheld, pairs = self._config, set(), []
+        for number, stage in enumerate(stages, 1):
+            with _naming(number):
+                rows = self._training_file(stage)
+                if (stage.eval_data or config.eval_data) is None:
+                    withheld |= openings_to_hold_out(rows, config.eval_fraction, config.seed)
+        for number, stage in enumerate(stages, 1):
+            with _naming(number):
+                rows, name = self._training_file(stage), stage.eval_data or config.eval_data
+                train = [x for x in rows if x.turns[0] not in withheld]
+                rest = [x for x in rows if x.turns[0] in withheld]
+                pairs.append((train, rest if name is None else self._named(name)))
+                _require_enough([*rows, *pairs[-1][1]], len(train), stage.steps, config.batch_size)
+        trained = {x.turns for train, _ in pairs for x in train}
+        leaked = dict.fromkeys(x for _, held_out in pairs for x in held_out if x.turns in trained)
+        report(list(leaked), "evaluation rows are also trained on")
+        return list(pairs)
+
+    def _training_file(self, stage: MRLStage) -> list[Conversation]:
+        if (name := stage.data or self._config.data) is None:
             raise ConfigError("it has no data; set data in the stage, or for all stages")
-        held_out = stage.eval_data or config.eval_data
-        if held_out is None:
-            pair = held_out_share(self._named(name), config.eval_fraction, config.seed)
-        else:
-            pair = self._named(name), self._named(held_out)
-            trained = {x.turns for x in pair[0]}
-            report(
-                [x for x in pair[1] if x.turns in trained], "evaluation rows are also trained on"
-            )
-        for conversation in (*pair[0], *pair[1]):
-            if len(conversation.turns) <= stage.steps:
-                raise DataError(
-                    f"{conversation.place}: steps={stage.steps} needs that many interactions, and "
-                    f"it has {len(conversation.turns) - 1}"
-                )
-        if len(pair[0]) < config.batch_size:
-            raise ConfigError(
-                f"{name} leaves {len(pair[0])} conversations to train on, too few for one batch; "
-                f"lower batch_size={config.batch_size}"
-            )
-        return pair
+        return self._named(name)
 
     def _named(self, name: str) -> list[Conversation]:
         if name not in self._read:
@@ -110,11 +108,39 @@ class Curriculum:
     def _stage(self, settings: MRLStage, *texts: list[Conversation]) -> Stage:
         config, turns = self._config, settings.steps + 1
         train, held_out = (tokenized(x, self.tokenizer, turns, config.max_seq_len) for x in texts)
+        if isinstance(self.tokenizer, WordTokenizer):
+            pairs = zip(texts[1], held_out, strict=True)
+            unknown = [
+                text for text, x in pairs if any(UNKNOWN_ID in turn.answer for turn in x[1:])
+            ]
+            report(unknown, "evaluation rows have an answer with a word that training lacks")
         longest = max(len(turn.answer) - 1 for x in (*train, *held_out) for turn in x[1:])
         listeners = [find_function("listeners", name) for name in settings.listeners or ()]
         if isinstance(schedule := settings.unfreeze_epoch, str):
             settings = replace(settings, unfreeze_epoch=find_function("unfreeze_epoch", schedule))
-        return Stage(settings, train, held_out, config.max_new_tokens or longest, listeners)
+        return Stage(
+            settings,
+            train,
+            held_out,
+            min(config.max_new_tokens or longest, config.max_seq_len),
+            listeners,
+        )
+
+
+def _require_enough(
+    conversations: Sequence[Conversation], trained: int, steps: int, batch_size: int
+) -> None:
+    for conversation in conversations:
+        if len(conversation.turns) <= steps:
+            raise DataError(
+                f"{conversation.place}: steps={steps} needs that many interactions, and it has "
+                f"{len(conversation.turns) - 1}"
+            )
+    if trained < batch_size:
+        raise ConfigError(
+            f"{trained} conversations are left to train on, too few for one batch; "
+            f"lower batch_size={batch_size}"
+        )
 
 
 def _resolved(stage: MRLStage, config: MRLConfig) -> MRLStage:
@@ -157,7 +183,7 @@ class Progress:
             vars(self).update(vars(Progress(self.stage + 1)))
 
     def is_finished(self, epochs: Sequence[int]) -> bool:
-        return self.stage + 1 >= len(epochs) and (self.stopped_early or self.epoch >= epochs[-1])
+        return self.stage + 1 == len(epochs) and (self.stopped_early or self.epoch >= epochs[-1])
 
     def stalls(self, settings: MRLStage, reward: float) -> bool:
         """Take in this epoch's evaluation, and say whether the stage should end on it."""

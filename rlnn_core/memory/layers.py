@@ -27,10 +27,10 @@ class _Normed(Layer):
         self._norm_names = " ".join(weights | statistics)  # MLX would take a tuple for state.
 
     def _normed(self, norm: Norm, prefix: str, x: Array, training: bool | None) -> Array:
-        held = {name: self.read_array(prefix + name) for name in self._norm_names.split()}
+        held = {name: self._widened(prefix + name) for name in self._norm_names.split()}
         y, moved = norm(self.engine, held, x, self.is_training() if training is None else training)
         if moved is not None:
-            self.write_array(prefix + STATISTIC, moved)
+            self._overwrite(prefix + STATISTIC, moved)
         return y
 
 
@@ -43,7 +43,8 @@ class MemoryNorm(_Normed):
         self._declare_norm(runtime, norm, "", rng)
 
     def forward(self, memory: Array, *, training: bool | None = None) -> Array:
-        return self._normed(self.settings, "", Call(memory=memory).variable("memory"), training)
+        normed = self._normed(self.settings, "", Call(memory=memory).variable("memory"), training)
+        return self.engine.xp.astype(normed, memory.dtype, copy=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,7 +99,7 @@ class MemoryAttention(_Normed):
         Masked tokens are not written, and a row with none that counts keeps its memory.
         """
         call = Call(encoded=encoded, memory=memory, mask=mask)
-        xp, shape = call.xp, self._checked_shape(call)
+        xp, shape, dtype = call.xp, self._checked_shape(call), memory.dtype
         counted = call.mask()
         encoded = call.variable("encoded", None if mask is None else counted[None, :, :, None])
         memory = xp.broadcast_to(call.variable("memory"), shape)
@@ -108,9 +109,9 @@ class MemoryAttention(_Normed):
                 for i in range(shape[0])
             ]
         )
-        if mask is None:
-            return written
-        return xp.where(xp.any(counted, axis=-1)[None, :, None, None], written, memory)
+        if mask is not None:
+            written = xp.where(xp.any(counted, axis=-1)[None, :, None, None], written, memory)
+        return xp.astype(written, dtype, copy=False)
 
     def _checked_shape(self, call: Call[Any]) -> tuple[int, ...]:
         layers, norm = self.settings.num_layers, self.settings.norm
@@ -130,7 +131,7 @@ class MemoryAttention(_Normed):
         names = [f"{name}_{x}" for x in ("query", "key", "value", "out")]
         update = attend(
             self.engine,
-            {each: self.read_array(each) for each in names},
+            {each: self._widened(each) for each in names},
             name,
             self._normed(settings.norm, f"{name}_norm_", memory, training),
             encoded,
@@ -141,7 +142,7 @@ class MemoryAttention(_Normed):
         )
         if not settings.use_gated_residual:
             return memory + update
-        gate = self.read_array(f"{name}_gate")
+        gate = self._widened(f"{name}_gate")
         if settings.use_dynamic_gate:
             axes = (2,) if settings.per_slot_gate else (1, 2)
             gate = gate * xp.mean(update + memory, axis=axes, keepdims=True)

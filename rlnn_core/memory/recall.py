@@ -1,11 +1,12 @@
 """The built-in task: a fact, a change of topic, and a question that only the memory can answer."""
 
 from collections.abc import Iterator
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
-from rlnn_core.config.mrl import MRLStage
+from rlnn_core.config.mrl import MRLConfig, MRLStage
 
 NAME = "the recall task"
 _THINGS = "bag bike boat book car coat cup door hat kite lamp pen ring shoe sofa tent".split()  # noqa: SIM905
@@ -36,6 +37,14 @@ STAGES = (
         **_LEARNING,
     ),
 )
+
+
+def stages(config: MRLConfig) -> list[MRLStage]:
+    """`STAGES`, less their own value of any shared setting that the user has changed."""
+    shared = {x.name for x in fields(MRLStage)} & {x.name for x in fields(MRLConfig)} - {"steps"}
+    usual = MRLConfig()
+    changed: Any = {name: None for name in shared if getattr(config, name) != getattr(usual, name)}
+    return [replace(stage, **changed) for stage in STAGES]
 
 
 def datasets() -> dict[str, list[dict[str, Any]]]:

@@ -175,12 +175,12 @@ class _Scores(NamedTuple):
         rewards = self._factor("bleu") * ngrams + self._factor("cos") * cosine
         if config.reward_len:
             length = self._length()
-            rewards = rewards + config.factor("len_factor") * length
+            rewards = rewards + config._factor("len_factor") * length
         rewards = 2 * rewards - 1 if config.tanh_reward_scale else rewards
         return rewards * config.rewards_scale, ngrams, cosine, length
 
     def _factor(self, name: str) -> float:
-        return self.config.factor(f"{'neg_' * (self.mode == RewardMode.NEGATIVE)}{name}_factor")
+        return self.config._factor(f"{'neg_' * (self.mode == RewardMode.NEGATIVE)}{name}_factor")
 
     def _mixed(self, term: str, to_reference: Array, to_saved: Array) -> Array:
         to_saved = 1 - to_saved if self.mode == RewardMode.NEGATIVE else to_saved

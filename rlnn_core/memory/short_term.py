@@ -36,7 +36,8 @@ class ShortTermMemory(Layer):
         self, runtime: Runtime, shape: tuple[int, ...], kind: InitType, rng: np.random.Generator
     ) -> None:
         super().__init__()
-        self.init_type, self._rng, self._learnt = kind, rng, False
+        self.init_type, self._rng = kind, rng
+        self._learnt = self._learning = False
         self.declare("memory", runtime.asarray(fresh_memory(rng, kind, shape)), trains=False)
 
     def forward(self, layer: int | None = None) -> Array:
@@ -50,17 +51,17 @@ class ShortTermMemory(Layer):
         xp, memory = call.xp, self.forward()
         self._require_fit((memory.shape[0], *call.shape), "one layer of")
         layers = [xp.broadcast_to(memory[i, ...], call.shape) for i in range(memory.shape[0])]
-        layers[index] = call.variable("values")
-        self.write_array("memory", xp.stack(layers))
+        layers[index] = xp.astype(call.variable("values"), memory.dtype, copy=False)
+        self._overwrite("memory", xp.stack(layers))
 
     def update_all(self, values: Array) -> None:
         call = Call(values=values, memory=self.forward())
         self._require_fit(tuple(call.shape), "all of")
-        self.write_array("memory", call.variable("values"))
+        self._overwrite("memory", call.variable("values"))
 
     def detach(self) -> None:
         """Keep the values, and cut their gradient's history."""
-        self.write_array("memory", self.engine.stop_gradient(self.forward()))
+        self._overwrite("memory", self.engine.stop_gradient(self.forward()))
 
     def reset(self, init_type: InitType | None = None) -> None:
         """Start afresh, with another kind of draw for this once if one is given."""
@@ -85,11 +86,12 @@ class ShortTermMemory(Layer):
         mean = self._mean()
         self.batched(1, init_type)
         if keep_mean:
-            self.write_array("memory", mean)
+            self._overwrite("memory", mean)
 
     def make_trainable(self) -> None:
         """Learn the start, beginning from the mean of the present rows."""
-        self._hold_start(trains=True)
+        if not self._learning:  # A new parameter would be unknown to the optimiser.
+            self._hold_start(trains=True)
         self.reset()
 
     def freeze_start(self) -> None:
@@ -101,7 +103,7 @@ class ShortTermMemory(Layer):
     def _hold_start(self, *, trains: bool) -> None:
         start = self.read_array("initial") if self._learnt else self._mean()
         self.declare("initial", self.engine.stop_gradient(start), trains=trains)
-        self._learnt = True
+        self._learnt, self._learning = True, trains
 
     def _mean(self) -> Array:
         return self.engine.xp.mean(self.forward(), axis=1, keepdims=True)
@@ -109,15 +111,13 @@ class ShortTermMemory(Layer):
     def _start(self, shape: tuple[int, ...], kind: InitType | None) -> None:
         engine, like = self.engine, self.forward()
         if self._learnt and kind is None:
-            self.write_array(
-                "memory", engine.xp.broadcast_to(self.read_array("initial"), shape) * 1
-            )
+            self._overwrite("memory", engine.xp.broadcast_to(self.read_array("initial"), shape) * 1)
             return
         # The product makes a tracer of a constant under jax.jit.
         if not engine.is_concrete(like * 1):
             raise TracingError("a compiler would freeze this draw; reset the memory outside it")
         fresh = engine.from_numpy(fresh_memory(self._rng, kind or self.init_type, shape))
-        self.write_array("memory", engine.beside(fresh, like))
+        self._overwrite("memory", engine.beside(fresh, like))
 
     def _index(self, layer: int) -> int:
         return checks.whole_number("layer", layer, most=self.forward().shape[0] - 1)

@@ -10,7 +10,7 @@ from rlnn_core.lm.tokenizer import load_tokenizer
 from rlnn_core.memory.protocols import TurnMarkers
 
 _MARKERS = ("[BOS]", "[Q]", "[A]", "[EOS]")
-_UNKNOWN = "[UNK]"
+_UNKNOWN, UNKNOWN_ID = "[UNK]", 0
 _WORD = re.compile(r"\w+|[^\w\s]")
 
 
@@ -26,7 +26,7 @@ class WordTokenizer:
         self._ids = {word: index for index, word in enumerate(self.words)}
 
     def encode(self, text: str) -> list[int]:
-        return [self._ids.get(word, 0) for word in _WORD.findall(text)]
+        return [self._ids.get(word, UNKNOWN_ID) for word in _WORD.findall(text)]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return " ".join(self.words[i] for i in token_ids if i not in self.markers)

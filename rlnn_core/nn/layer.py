@@ -4,7 +4,9 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from rlnn_core.arrays import Array
+from rlnn_core.call import Call
 from rlnn_core.engine import BaseEngine
+from rlnn_core.registry import load_backend
 from rlnn_core.runtime import Runtime
 
 L = TypeVar("L", bound="Layer")
@@ -24,11 +26,30 @@ class Layer:
         def __call__(self, *inputs: Any, **options: Any) -> Any: ...
         def __getattr__(self, name: str) -> Any: ...
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Its class is made at run time, so pickle cannot find that by name."""
+        state = super().__reduce_ex__(max(protocol, 2))[2:]
+        return _blank, (type(self).__bases__[0], self.engine.name), *state
+
+    def _widened(self, name: str) -> Array:
+        return Call(held=self.read_array(name)).variable("held")
+
+    def _overwrite(self, name: str, array: Array) -> None:
+        """In the dtype that the user has given this module."""
+        self.write_array(
+            name, self.engine.xp.astype(array, self.read_array(name).dtype, copy=False)
+        )
+
 
 def native(layer: type[L], runtime: Runtime) -> type[L]:
     """`layer` as a subclass of the backend's module."""
     joined: type[L] = _joined(layer, runtime.layer_type, runtime.engine)  # type: ignore[arg-type]
     return joined
+
+
+def _blank(layer: type[Layer], backend: str) -> Layer:
+    kind = native(layer, load_backend(backend).runtime())
+    return kind.__new__(kind)
 
 
 @cache

@@ -21,6 +21,8 @@ class Job(ABC):
     total: int
     identity: tuple[str, ...]
     """The settings that would make it another run, and so may not change on resuming."""
+    splitting: tuple[str, ...] = ()
+    """The settings that decide which data is held out."""
 
     def __init__(self, algorithm: str, config: Any) -> None:
         self.algorithm, self.config = algorithm, config

@@ -29,6 +29,7 @@ _SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
 class LanguageJob(Job):
     unit = "update"
     identity = ("model_name", "seed")
+    splitting = ("seed", "eval_fraction")
 
     def __init__(self, algorithm: str, config: LanguageConfig) -> None:
         super().__init__(algorithm, _anchored(config))

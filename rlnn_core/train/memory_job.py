@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from rlnn_core.blocks.bound import bind
 from rlnn_core.config.mrl import MRLConfig
 from rlnn_core.config.references import anchored, anchored_function
@@ -18,10 +20,13 @@ from rlnn_core.storage.tensors import write_tensors
 from rlnn_core.train.job import WEIGHTS, Job, crossed
 from rlnn_core.train.terminal import TERMINAL
 
+_SHOWN = ("epochs", "steps", "lr", "critic_lr", "update_epochs", "entropy_coef", "gradient_writes")
+
 
 class MemoryJob(Job):
     unit = "epoch"
-    identity = ("tokenizer", "seed")
+    identity = ("tokenizer", "seed", "eval_fraction")
+    splitting = ("seed", "eval_fraction")
 
     def __init__(self, algorithm: str, config: MRLConfig) -> None:
         config = replace(_anchored(config), stages=tuple(map(_anchored, config.stages)))
@@ -40,6 +45,11 @@ class MemoryJob(Job):
             shown = ", ".join(f"{name} {x:.3g}" for name, x in report.items())
             print(f"After the supervised warm start: {shown}", file=TERMINAL.out)
         return bool(report)
+
+    def begin(self, learner: MRL) -> None:
+        for number, stage in enumerate(self._curriculum.stages, 1):
+            shown = ", ".join(f"{name} {getattr(stage.settings, name)}" for name in _SHOWN)
+            print(f"Stage {number}: {shown}", file=TERMINAL.out)
 
     def learn(self, learner: MRL, callbacks: Sequence[Callback]) -> None:
         learner.learn(callbacks=callbacks)  # Stages that stop early make the total smaller.
@@ -60,6 +70,8 @@ class MemoryJob(Job):
         return {**self._exact, "warm_start": learner.warm_start_report or None}
 
     def logged(self, learner: MRL, record: Record, previous_steps: int) -> tuple[list[Record], str]:
+        if record["stopped_early"]:
+            tqdm.write(f"Stage {record['stage']} met its condition to stop", TERMINAL.out)
         return [record], f"stage {record['stage']}, reward {record['eval_reward']:.3f}"
 
     def checkpoint_due(self, learner: MRL, previous_steps: int) -> bool:

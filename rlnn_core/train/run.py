@@ -61,6 +61,9 @@ def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
 
 def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
     latest, job = _latest(folder), _job(algorithm, config)
+    for name in job.splitting:
+        if getattr(config, name) != getattr(folder.config()[1], name) and not job.config.eval_data:
+            _log.warning("another %s holds out other data, which the run may have trained on", name)
     with closing(_build(job, training=False)) as learner:
         if latest is not None:
             _load(learner, folder, replay=False)

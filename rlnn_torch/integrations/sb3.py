@@ -13,6 +13,7 @@ from rlnn_torch.integrations._hosts import require_estimator
 
 require_extra("sb3", "stable_baselines3")
 
+from gymnasium import spaces  # noqa: E402
 from stable_baselines3.common import buffers  # noqa: E402
 
 __all__ = ["DictRolloutBuffer", "RolloutBuffer"]
@@ -24,11 +25,14 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
     """For `rollout_buffer_class`. The `estimator` is by default GAE at the model's own γ and λ."""
 
     def __init__(self, *args: Any, estimator: AdvantageEstimator | None = None, **kwargs: Any):
+        as_dict = any(isinstance(x, spaces.Dict) for x in (*args, *kwargs.values()))
+        if as_dict and not isinstance(self, buffers.DictRolloutBuffer):
+            raise ArgumentValueError("dict observations need rlnn's DictRolloutBuffer")
         super().__init__(*args, **kwargs)
         self.estimator = GAE(self.gamma, self.gae_lambda) if estimator is None else estimator
         require_estimator(self.estimator, "Stable-Baselines3", _FIELDS)
         name = type(self.estimator).__name__
-        if "terminated" not in self.estimator.requires:
+        if "terminated" not in getattr(self.estimator, "requires", ()):
             raise ArgumentValueError(f"{name} reads no terminated, so it would run across episodes")
         if (gamma := getattr(self.estimator, "gamma", self.gamma)) != self.gamma:
             raise ArgumentValueError(

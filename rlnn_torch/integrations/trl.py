@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rlnn_core.blocks import fitting
 from rlnn_core.errors import ArgumentValueError, BackendError, require_extra
 from rlnn_core.maths.groups import combine_rewards
 from rlnn_core.maths.kl import reference_kl_penalty
@@ -15,7 +16,6 @@ from rlnn_core.maths.policy_losses import entropy_bonus
 from rlnn_core.maths.reductions import aggregate
 from rlnn_core.maths.sampler import sampler_weights
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
-from rlnn_core.records import Trajectory
 from rlnn_torch.integrations import _hosts
 
 require_extra("trl", "trl")
@@ -57,8 +57,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             )
         if estimator is not None:
             _hosts.require_estimator(estimator, "TRL's GRPOTrainer", ("mask", "group_ids"))
-        if policy_loss is not None:
-            _hosts.require_loss(policy_loss)
+        _hosts.require_torch("policy_loss", policy_loss)
         self.policy_loss, self.estimator = policy_loss, estimator
         super().__init__(*args, **kwargs)
         self._check_settings()
@@ -69,12 +68,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             for name in names if getattr(self, part) is not None else ():
                 if getattr(self.args, name) != defaults[name]:
                     warnings.warn(f"TRL's {name} has no effect beside rlnn's {part}", stacklevel=3)
-        if (kl_coef := getattr(self.policy_loss, "kl_coef", 0.0)) not in (0.0, self.beta):
-            raise ArgumentValueError(
-                f"policy_loss has kl_coef={kl_coef}, but beta={self.beta}; set the weight in beta"
-            )
-        if self.policy_loss is not None and self.use_adaptive_entropy:
+        if self.policy_loss is None:
+            return
+        self._loss = fitting.per_token(self.policy_loss, "beta", kl_coef=self.beta)
+        if self.use_adaptive_entropy:
             raise ArgumentValueError("use_adaptive_entropy is part of TRL's own loss; drop one")
+        theirs = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
+        self._kl_estimator: Any = getattr(self._loss, "kl_estimator", theirs)
+        if self.beta != 0 and self._kl_estimator != theirs:
+            message = f"the loss's kl_estimator={self._kl_estimator!r} replaces TRL's {theirs!r}"
+            warnings.warn(message, stacklevel=3)
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         self._all_rewards = super()._calculate_rewards(*args, **kwargs)
@@ -95,33 +98,28 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _estimate(self, estimator: AdvantageEstimator, mask: torch.Tensor) -> torch.Tensor:
         """For all ranks' rows, as a group may span ranks."""
         scores = combine_rewards(self._all_rewards, weights=self.reward_weights.tolist())
-        # TRL compares a truncated completion with its group even when it takes no loss on it.
-        mask[:, 0] |= ~mask.any(dim=1)
-        mask &= ~scores.isnan()[:, None]
-        last = mask & (mask.cumsum(dim=1) == mask.sum(dim=1, keepdim=True))
         size = self.num_generations if self.model.training else self.num_generations_eval
         groups = torch.arange(len(mask), device=mask.device) // size
-        rewards = torch.where(last, scores[:, None], 0.0)
-        advantages = estimator(Trajectory(rewards, mask=mask, group_ids=groups)).advantages
+        advantages = _hosts.outcome_advantages(estimator, scores, mask, groups)
         logged = self._logs["advantages"]
-        by_row = aggregate(advantages, mask, reduce="none").sum(1) / mask.sum(1).clamp(min=1)
+        by_row = advantages.sum(1) / mask.sum(1).clamp(min=1)
         for back, value in zip(range(1, len(logged) + 1), reversed(by_row.tolist()), strict=False):
             logged[-back] = value
         return advantages
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+        # TRL trims a micro-batch's padding, but not from advantages that have a time axis.
+        rows, width = inputs["completion_ids"].shape
+        inputs = {**inputs, "advantages": inputs["advantages"].reshape(rows, -1)[:, :width]}
         if self.policy_loss is None:
             return super()._compute_loss(model, inputs)
         log_probs, entropy, router_loss = self._scored(model, inputs)
         mask, training = _loss_mask(inputs), self.model.training
         old = inputs.get("old_per_token_logps")
         old = log_probs.detach() if old is None else old
-        advantages = (
-            inputs["advantages"].reshape(len(mask), -1)[:, : mask.shape[1]].expand(mask.shape)
-        )
-        loss = _hosts.with_settings(self.policy_loss, kl_coef=0.0, advantages_per="token")
+        advantages, loss = inputs["advantages"].expand(mask.shape), self._loss
         steps = self.current_gradient_accumulation_steps if training else 1
-        scaling = self._scaling(getattr(loss, "reduce", "token_mean"), inputs, steps)
+        scaling = self._scaling(fitting.reduction_of(loss), inputs, steps)
         uncertain = None
         if self.top_entropy_quantile < 1:
             uncertain = self.get_high_entropy_mask(entropy, mask, 1 - self.top_entropy_quantile)
@@ -192,8 +190,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         return math.prod(factors, start=torch.ones_like(old)) if factors else None
 
     def _kl(self, loss: Any, log_probs: Any, old: Any, reference: Any, mask: Any) -> Any:
-        usual = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
-        estimator: Any = getattr(loss, "kl_estimator", usual)
+        estimator = self._kl_estimator
         return reference_kl_penalty(
             *(log_probs, reference, mask),
             estimator=estimator,

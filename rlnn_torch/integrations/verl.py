@@ -1,12 +1,13 @@
 """rlnn's estimators and losses in verl's registries, each as `rlnn_` and verl's own name."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
-from verl.trainer.ppo import core_algos
 
+from rlnn_core.blocks import fitting
 from rlnn_core.errors import ArgumentValueError, suggestion
 from rlnn_core.maths.reductions import aggregate
 from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip
@@ -34,11 +35,23 @@ def register_estimator(name: str, estimator: AdvantageEstimator) -> None:
 
 
 def register_policy_loss(name: str, policy_loss: PolicyLoss) -> None:
-    """Make `policy_loss.loss_mode=name` select it. verl's `loss_agg_mode` replaces its `reduce`."""
-    _hosts.require_loss(policy_loss)
-    if getattr(policy_loss, "kl_coef", 0):
-        raise ArgumentValueError("verl adds the KL term itself; set its kl_loss_coef, not kl_coef")
-    _register_loss(name, lambda config: policy_loss)
+    """Make `policy_loss.loss_mode=name` select it. A token mean follows `loss_agg_mode`."""
+    _hosts.require_torch("policy_loss", policy_loss)
+    loss, reduce = fitting.per_token(policy_loss, "kl_loss_coef"), fitting.reduction_of(policy_loss)
+    own_mode = next(mode for mode, same in _REDUCTIONS.items() if same == reduce)
+    _register_loss(name, lambda config: loss, None if reduce == "token_mean" else own_mode)
+
+
+def _register(kind: str, name: str, function: Callable[..., Any]) -> None:
+    # Imported only now: verl may itself be importing a user's module, which imports this one.
+    algorithms = import_module("verl.trainer.ppo.core_algos")
+    registries = {
+        "adv_est": algorithms.ADV_ESTIMATOR_REGISTRY,
+        "policy_loss": algorithms.POLICY_LOSS_REGISTRY,
+    }
+    if name in registries[kind]:
+        raise ArgumentValueError(f"verl already has {name!r}; choose another name")
+    getattr(algorithms, f"register_{kind}")(name)(function)
 
 
 def _register_estimator(name: str, make: Callable[[Any], AdvantageEstimator]) -> None:
@@ -50,22 +63,17 @@ def _register_estimator(name: str, make: Callable[[Any], AdvantageEstimator]) ->
         reward_baselines: torch.Tensor | None = None,
         **_: Any,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        estimator, groups = make(config), None
-        if by_group := "group_ids" in estimator.requires and index is not None:
-            numbers: dict[Any, int] = {}
-            ids = [numbers.setdefault(uid, len(numbers)) for uid in np.asarray(index).tolist()]
-            groups = torch.tensor(ids, device=token_level_rewards.device)
-        advantages, returns = estimator(
-            Trajectory(
-                token_level_rewards,
-                mask=response_mask,
-                group_ids=groups,
-                baselines=reward_baselines,
-            )
-        )
-        return advantages, advantages if by_group else returns  # As verl's own do.
+        estimator, rewards, mask = make(config), token_level_rewards, response_mask
+        if "group_ids" not in getattr(estimator, "requires", ()) or index is None:
+            return estimator(Trajectory(rewards, mask=mask, baselines=reward_baselines))
+        numbers: dict[Any, int] = {}
+        ids = [numbers.setdefault(uid, len(numbers)) for uid in np.asarray(index).tolist()]
+        # verl may mask the very token that holds an outcome's reward.
+        scores, groups = rewards.sum(dim=-1), torch.tensor(ids, device=rewards.device)
+        advantages = _hosts.outcome_advantages(estimator, scores, mask, groups, reward_baselines)
+        return advantages, advantages
 
-    core_algos.register_adv_est(name)(estimate)
+    _register("adv_est", name, estimate)
 
 
 def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None = None) -> None:
@@ -83,8 +91,8 @@ def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None
             raise ArgumentValueError(
                 f"unknown loss_agg_mode {mode!r}; {suggestion(mode, _REDUCTIONS)}"
             )
-        loss = _hosts.with_settings(make(config), reduce=_REDUCTIONS[mode], advantages_per="token")
-        if getattr(loss, "reduce", "token_mean") != _REDUCTIONS[mode]:
+        loss = fitting.with_settings(make(config), reduce=_REDUCTIONS[mode])
+        if fitting.reduction_of(loss) != _REDUCTIONS[mode]:
             raise ArgumentValueError(
                 f"{loss!r} has no reduce setting, so it cannot follow {mode!r}"
             )
@@ -96,11 +104,12 @@ def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None
             value = value / (batch.get("loss_scale_factor") or response_mask.shape[-1])
         shown = {k: x for k, x in metrics.items() if k != "count"}
         shown["ppo_kl"] = aggregate(old_log_prob - log_prob.detach(), response_mask)
-        named = {f"actor/{k.replace('clip_fraction', 'pg_clipfrac')}": x for k, x in shown.items()}
+        names = (f"actor/{name.replace('clip_fraction', 'pg_clipfrac')}" for name in shown)
+        numbers = torch.stack([x.detach().float() for x in shown.values()]).tolist()
         # verl averages its ranks' gradients, and then adds to this tensor in place.
-        return value * batch.get("dp_size", 1), _hosts.as_floats(named)
+        return value * batch.get("dp_size", 1), dict(zip(names, numbers, strict=True))
 
-    core_algos.register_policy_loss(name)(compute)
+    _register("policy_loss", name, compute)
 
 
 def _denominator(mode: str, batch: Any) -> Any:

@@ -1,7 +1,10 @@
 """Run by `make test-verl`, in an environment that has verl."""
 
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,8 +31,8 @@ def random(*shape, seed):
 MASK = torch.arange(LENGTH) <= torch.arange(ROWS)[:, None] % LENGTH
 
 
-def advantages(name, rewards, **settings):
-    tensors = {"token_level_rewards": rewards.clone(), "response_mask": MASK.long()}
+def advantages(name, rewards, mask=MASK, **settings):
+    tensors = {"token_level_rewards": rewards.clone(), "response_mask": mask.long()}
     tensors["reward_baselines"] = random(ROWS, seed=1)
     config = AlgoConfig(gamma=0.9, **settings)
     data = DataProto.from_dict(tensors, {"uid": UIDS})
@@ -59,10 +62,14 @@ def loss(name, mode, whole, weights=None):
 
 
 @pytest.mark.parametrize("first", ["verl", "rlnn_torch.integrations.verl"])
-def test_verl_finds_the_plugin_by_itself(first):
+def test_verl_finds_the_plugin_by_itself(first, tmp_path):
+    page = Path(__file__).parents[2].joinpath("docs/embedding.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
     script = f"import {first}; from verl.trainer.ppo import core_algos as x; "
     script += "x.get_adv_estimator_fn('rlnn_grpo'), x.get_policy_loss_fn('rlnn_vanilla')"
-    subprocess.run([sys.executable, "-c", script], check=True)
+    script += ", x.get_policy_loss_fn('wide')"
+    variables = {**os.environ, "VERL_USE_EXTERNAL_MODULES": "mine"}
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=variables)
 
 
 @pytest.mark.parametrize("scaled", [True, False])
@@ -76,6 +83,14 @@ def test_estimators_match_verls(name, scaled):
     )
     for key in ("advantages", "returns"):
         torch.testing.assert_close(ours[key], theirs[key], atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["grpo", "rloo", "reinforce_plus_plus_baseline"])
+def test_a_reward_counts_though_its_token_or_its_row_was_rejected(name):
+    kept = MASK & (random(seed=6) > -0.5)
+    assert not kept.any(dim=1).all()
+    ours, theirs = (advantages(x, random(seed=0) * MASK, kept) for x in (f"rlnn_{name}", name))
+    torch.testing.assert_close(ours["advantages"], theirs["advantages"], atol=1e-5, rtol=1e-5)
 
 
 def test_a_constant_group_gets_zero_where_verl_magnifies_its_rounding():
@@ -108,3 +123,5 @@ def test_your_own_blocks_are_registered_or_refused():
     torch.testing.assert_close(ours, theirs)
     with pytest.raises(rl.ArgumentValueError, match="needs values, which verl cannot give"):
         register_estimator("critic", rl.TokenGAE())
+    with pytest.raises(rl.ArgumentValueError, match="verl already has 'vanilla'"):
+        register_policy_loss("vanilla", rl.ClippedPolicyLoss())

@@ -72,8 +72,8 @@ MUTANTS = (
     Mutant(
         "the kernel for small tensors takes any strides",
         "memory-layout",
-        "rlnn_torch.kernels:small_gae",
-        "not x.is_contiguous() or ",
+        "rlnn_torch.kernels:_address",
+        " and x.is_contiguous()",
         "",
         "gae",
     ),
@@ -81,8 +81,8 @@ MUTANTS = (
         "the kernel for small tensors drops truncated",
         "episode-boundary-leak",
         "rlnn_torch.kernels:small_gae",
-        "if len(tensors) == 4:",
-        "del addresses[4:]\n        if True:",
+        "truncated is terminated",
+        "True",
         "gae",
     ),
     Mutant(
@@ -139,8 +139,8 @@ MUTANTS = (
         "the learning rate is never set",
         "optimiser",
         "rlnn_torch.optimizer:TorchOptimizer._apply",
-        "self._adam.param_groups[0]['lr'] = learning_rate",
-        "pass",
+        "group['lr'] = ",
+        "_ = ",
         "training",
     ),
     Mutant(

@@ -9,7 +9,7 @@ import numpy as np
 import rlnn_core
 from rlnn_conformance.check import promise
 from rlnn_conformance.compare import expect_close
-from rlnn_conformance.oracle import advantages, distributions, layers, tokens
+from rlnn_conformance.oracle import advantages, distributions, groups, layers, returns, tokens
 from rlnn_conformance.oracle.tables import Index, fill
 from rlnn_conformance.strategies import Case, Draw
 from rlnn_conformance.subject import Subject
@@ -83,6 +83,27 @@ def gae_kernel_on_large_inputs(subject: Subject, draw: Draw) -> None:
         ("advantages", "returns"), got, advantages.gae(**case, axis=axis), strict=True
     ):
         expect_close(f"{name} along axis {axis}", {}, output, expected)
+
+
+@promise(share=0.2, shrinks=False)
+def other_kernels_on_large_inputs(subject: Subject, draw: Draw) -> None:
+    """GAE's relatives and group advantages are right across a kernel's tiles and rows."""
+    shape = draw.choice((70, 33), (3, 700))
+    rewards, values, next_values, log_ratios = (draw.reals(shape) for _ in range(4))
+    flags = {name: draw.integers(shape, 32) == 1 for name in ("terminated", "truncated")}
+    steps, mask = {"rewards": rewards, "next_values": next_values, **flags}, draw.mask(shape)
+    of_tokens = {"token_rewards": rewards, "values": values, "mask": mask, "gamma": 0.75}
+    cases: tuple[tuple[Any, Case], ...] = (
+        (returns.vtrace, {**steps, "values": values, "log_ratios": log_ratios, "rho_max": 2.0}),
+        (returns.n_step_returns, {**steps, "n": draw.choice(5, 32)}),
+        (advantages.masked_gae, {**of_tokens, "lam": 0.5, "ddof": 1}),
+        (groups.group_advantages, {"rewards": rewards}),
+    )
+    for exact, case in cases:
+        got = np.array(
+            subject.read(list(getattr(rlnn_core, exact.__name__)(**subject.native(case))))
+        )
+        expect_close(exact.__name__, {}, got, np.array(exact(**case)))
 
 
 @promise(share=0.3)

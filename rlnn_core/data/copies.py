@@ -1,0 +1,54 @@
+"""Copies of an environment in this process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rlnn_core.errors import EnvError
+
+
+class Copies(VectorEnv[Any, Any, Any]):
+    """Resets within the step, so that none is spent on a reset.
+
+    It gathers no infos, which take Gymnasium's own class as long as a small environment's steps.
+    """
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]]) -> None:
+        self.envs, self.num_envs = list(envs), len(envs)
+        self.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
+        spaces = envs[0].observation_space, envs[0].action_space
+        if any((env.observation_space, env.action_space) != spaces for env in envs):
+            raise EnvError("env made environments whose spaces differ; every copy needs the same")
+        self.single_observation_space, self.single_action_space = spaces
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        seeds = [None if seed is None else seed + copy for copy in range(self.num_envs)]
+        return self._stacked(
+            [env.reset(seed=x)[0] for env, x in zip(self.envs, seeds, strict=True)]
+        ), {}
+
+    def step(self, actions: Any) -> Any:
+        steps, finals = [], np.empty(self.num_envs, object)
+        for copy, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
+            observation, reward, terminated, truncated, _ = env.step(action)
+            if terminated or truncated:
+                # A copy, as an environment may write its next observation over this one.
+                finals[copy], observation = np.array(observation), env.reset()[0]
+            steps.append((observation, reward, terminated, truncated))
+        observations, rewards, *flags = zip(*steps, strict=True)
+        columns = np.array(rewards, float), *(np.array(flag, bool) for flag in flags)
+        return (
+            self._stacked(observations),
+            *(x.reshape(self.num_envs) for x in columns),
+            {"final_obs": finals},
+        )
+
+    def close_extras(self, **options: Any) -> None:
+        for env in self.envs:
+            env.close()
+
+    def _stacked(self, observations: Sequence[Any]) -> Any:
+        return np.array(observations, self.single_observation_space.dtype)
