@@ -81,13 +81,13 @@ def main(algorithm, name=None):
     if name is not None:
         learn, start = learner(algorithm, name), time.perf_counter()
         learn(steps)
-        return print(time.perf_counter() - start)
+        print(time.perf_counter() - start)
+        return
     names = CONTENDERS[algorithm]
     rounds = np.array([[seconds(algorithm, name) for name in names] for _ in range(ROUNDS)])
     times, peers = dict(zip(names, rounds.T, strict=True)), names[: names.index("rlnn_torch")]
-    print(
-        f"| {algorithm.upper()}, {env} | Steps a second | {' | '.join(f'Against {x}' for x in peers)} |"
-    )
+    against = " | ".join(f"Against {peer}" for peer in peers)
+    print(f"| {algorithm.upper()}, {env} | Steps a second | {against} |")
     print("|---" * (2 + len(peers)) + "|")
     for name, own in times.items():
         ratios = (ratio(times[peer], own) if name.startswith("rlnn") else "" for peer in peers)

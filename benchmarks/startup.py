@@ -7,7 +7,9 @@ import time
 from statistics import median
 
 FRAMEWORKS = {"torch": "torch", "jax": "jax", "mlx": "mlx.core"}
-TIMED = "import time; {before}; start = time.perf_counter(); {timed}; print(time.perf_counter() - start)"
+TIMED = (
+    "from time import perf_counter as now; {before}; start = now(); {timed}; print(now() - start)"
+)
 VARIABLES = {k: x for k, x in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
 

@@ -139,6 +139,10 @@ class BaseEngine(ABC):
         """Whether the values of `array` can be read now. False under a compiler or `vmap`."""
         return True
 
+    def is_constant(self, array: Array) -> bool:
+        """Whether it is certain that no derivative is being taken through `array`."""
+        return False
+
     def kind(self, array: Array) -> Kind:
         """The kind of `array`'s dtype."""
         if self.xp.isdtype(array.dtype, "real floating"):
@@ -222,6 +226,9 @@ class BaseEngine(ABC):
     def relu(self, x: Array) -> Array:
         """max(x, 0), whose gradient at 0 is 0. A NaN comes through."""
         return self.xp.where(x <= 0, 0.0, x)
+
+    def linear_relu(self, x: Array, weight: Array, bias: Array) -> Array:
+        return self.relu(self.linear(x, weight, bias))
 
     def conv2d(self, images: Array, weight: Array, bias: Array, stride: int) -> Array:
         """An unpadded cross-correlation of [batch, height, width, channels].

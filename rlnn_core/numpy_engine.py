@@ -32,6 +32,9 @@ class NumpyEngine(HostKernelEngine):
         kind = _KINDS.get(array.dtype.kind)
         return kind or ("float" if array.dtype.name == "bfloat16" else "other")
 
+    def linear(self, x: Array, weight: Array, bias: Array) -> Array:
+        return x @ weight.T + bias
+
     def host_views(self, arrays: Sequence[Array]) -> Sequence[HostArray] | None:
         return arrays if all(type(array) is np.ndarray for array in arrays) else None
 

@@ -20,6 +20,11 @@ def shortcut(name: str, arrays: Sequence[Any], *settings: Any) -> Sequence[Any] 
     return outputs and [wrap(x) for x in outputs]
 
 
+def is_constant(x: Any) -> bool:
+    """A function that has a gradient may take a shortcut only with such an input."""
+    return type(x) is TensorData or ((engine := engine_of(x)) is not None and engine.is_constant(x))
+
+
 def are_shares(first: Any, second: Any = 0.0) -> bool:
     """Whether they are plain floats in [0, 1], as a kernel takes γ and λ."""
     return type(first) is float is type(second) and 0.0 <= first <= 1.0 and 0.0 <= second <= 1.0

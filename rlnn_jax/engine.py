@@ -17,6 +17,8 @@ from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
 from rlnn_core.registry import register_backend
 from rlnn_core.runtime import Runtime
 from rlnn_core.tiles import Head
+from rlnn_core.value_checks import SWITCH
+from rlnn_jax.custom_call import traced_gae
 from rlnn_jax.scans import native_reverse_scan
 from rlnn_jax.vocabulary import linear_scores
 
@@ -118,6 +120,14 @@ class JaxEngine(HostKernelEngine):
 
     def adopt(self, array: HostArray, like: jax.Array) -> Array:
         return jax.device_put(array, like.sharding if like.committed else None)
+
+    def fused(
+        self, name: str, arrays: Sequence[Array], settings: Sequence[Any]
+    ) -> Sequence[Array] | None:
+        traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        if name == "gae" and traced and settings[2] == -1 and not SWITCH.on:
+            return traced_gae(arrays, settings[0], settings[1])
+        return super().fused(name, arrays, settings)
 
     def scan_without_kernel(self, x: jax.Array, decay: jax.Array) -> Array:
         return native_reverse_scan(x, decay)

@@ -8,13 +8,13 @@ import torch
 
 from rlnn_core.errors import require_extra
 
-_WANTED = os.environ.get("RLNN_TRITON") == "1"
+TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def triton_kernels(*tensors: torch.Tensor) -> Any:
     """Their module, if all of `tensors` are plain ones on a single device that runs Triton."""
-    if not _WANTED or torch.compiler.is_compiling():
+    if not TRITON_WANTED or torch.compiler.is_compiling():
         return None
     lead = tensors[0]
     if not (lead.is_cuda or (_INTERPRETED and lead.is_cpu)):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from rlnn_core.arrays import HostArray, Kind
@@ -19,7 +20,7 @@ from rlnn_core.tiles import Head
 from rlnn_core.trees import map_leaves
 from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
-from rlnn_torch.accelerated import triton_kernels
+from rlnn_torch.accelerated import TRITON_WANTED, triton_kernels
 from rlnn_torch.kernels import small_gae
 from rlnn_torch.operators import register_scan_operator
 from rlnn_torch.vocabulary import linear_scores
@@ -126,6 +127,9 @@ class TorchEngine(HostKernelEngine):
             return False
         return not array.is_meta
 
+    def is_constant(self, array: torch.Tensor) -> bool:
+        return not (_tracing() or array.requires_grad or forward_ad._current_level >= 0)
+
     def kind(self, array: torch.Tensor) -> Kind:
         if array.dtype.is_floating_point:
             return "float"
@@ -159,8 +163,8 @@ class TorchEngine(HostKernelEngine):
         if _tracing():
             return None
         if name == "gae" and settings[2] == -1:
-            if (triton := triton_kernels(*arrays)) and not SWITCH.on and _are_steps(arrays):
-                return triton.gae(arrays, settings[0], settings[1])  # type: ignore[no-any-return]
+            if TRITON_WANTED and (triton := triton_kernels(*arrays)) and _are_steps(arrays):
+                return None if SWITCH.on else triton.gae(arrays, settings[0], settings[1])
             if small := small_gae(arrays, settings[0], settings[1]):
                 return small
         return super().fused(name, arrays, settings)
@@ -185,6 +189,11 @@ class TorchEngine(HostKernelEngine):
 
     def relu(self, x: torch.Tensor) -> torch.Tensor:
         return torch.relu(x)
+
+    def linear_relu(
+        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
+    ) -> torch.Tensor:
+        return functional.linear(x, weight, bias).relu_()
 
     def conv2d(
         self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, stride: int

@@ -1,4 +1,7 @@
-"""The `Optimizer` protocol, on torch.optim."""
+"""The `Optimizer` protocol, on the fused kernel behind torch.optim.AdamW.
+
+That class takes longer to gather a small network's state than to step it, and imports the compiler.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,8 +16,6 @@ from rlnn_core.records import Loss
 from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor
 from rlnn_torch.engine import ENGINE, detached
 from rlnn_torch.ranks import add_up
-
-_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
 
 
 class TorchOptimizer:
@@ -31,19 +32,12 @@ class TorchOptimizer:
         everything = torch.nn.ModuleList(modules).named_parameters()
         self._named = {name: p for name, p in everything if p.requires_grad}
         self._parameters = list(self._named.values())
-        groups: dict[float, list[torch.nn.Parameter]] = {}
-        for name, p in self._named.items():
-            groups.setdefault(rate_factor(rate_factors, name), []).append(p)
-        self._adam = torch.optim.AdamW(
-            [{"params": own, "factor": factor} for factor, own in groups.items()],
-            betas=(settings.beta1, settings.beta2),
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
-        for p in self._parameters:
-            zeros = {key: torch.zeros_like(p) for key in _MOMENTS.values()}
-            self._adam.state[p] = {"step": torch.zeros((), device=p.device), **zeros}
+        self._settings = settings
+        self._moments = {k: [torch.zeros_like(p) for p in self._parameters] for k in "mv"}
+        self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
+        self._groups: dict[float, list[int]] = {}
+        for index, name in enumerate(self._named):
+            self._groups.setdefault(rate_factor(rate_factors, name), []).append(index)
 
     def parameters(self) -> list[torch.nn.Parameter]:
         return self._parameters
@@ -71,21 +65,20 @@ class TorchOptimizer:
         return self._apply(learning_rate, self._max_norm)
 
     def moments(self) -> dict[str, HostArray]:
-        state = self._adam.state
         return {
-            "steps": np.array(state[self._parameters[0]]["step"].item(), np.int64),
+            "steps": np.array(self._steps[0].item(), np.int64),
             **{
-                f"{name}.{moment}": ENGINE.to_numpy(state[p][key])
-                for name, p in self._named.items()
-                for moment, key in _MOMENTS.items()
+                f"{name}.{moment}": ENGINE.to_numpy(tensors[index])
+                for index, name in enumerate(self._named)
+                for moment, tensors in self._moments.items()
             },
         }
 
     def set_moments(self, moments: Mapping[str, HostArray]) -> None:
-        for name, p in self._named.items():
-            self._adam.state[p]["step"].fill_(int(moments["steps"]))
-            for moment, key in _MOMENTS.items():
-                self._adam.state[p][key].copy_(torch.tensor(moments[f"{name}.{moment}"]))
+        for index, name in enumerate(self._named):
+            self._steps[index].fill_(int(moments["steps"]))
+            for moment, tensors in self._moments.items():
+                tensors[index].copy_(torch.tensor(moments[f"{name}.{moment}"]))
 
     def _apply(self, learning_rate: torch.Tensor, max_norm: torch.Tensor | float) -> torch.Tensor:
         for p in self._parameters:
@@ -97,9 +90,27 @@ class TorchOptimizer:
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
             torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
-        for group in self._adam.param_groups:
-            group["lr"] = learning_rate if group["factor"] == 1 else learning_rate * group["factor"]
-        self._adam.step()
+        columns = (self._parameters, gradients, *self._moments.values(), self._steps)
+        settings = self._settings
+        with torch.no_grad():
+            torch._foreach_add_(self._steps, 1)
+            for factor, own in self._groups.items():
+                weights, slopes, first, second, steps = ([x[i] for i in own] for x in columns)
+                torch._fused_adamw_(
+                    weights,
+                    slopes,
+                    first,
+                    second,
+                    [],
+                    steps,
+                    lr=learning_rate if factor == 1 else learning_rate * factor,
+                    beta1=settings.beta1,
+                    beta2=settings.beta2,
+                    weight_decay=settings.weight_decay,
+                    eps=settings.eps,
+                    amsgrad=False,
+                    maximize=False,
+                )
         self._forget_gradients()
         return norm
 

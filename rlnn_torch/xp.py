@@ -1,8 +1,12 @@
-"""array-api-compat's namespace for Torch, less the wrappers that hinder `vmap` or the compiler."""
+"""array-api-compat's namespace for Torch, less wrappers that are slow or hinder transforms."""
+
+from typing import Any
 
 import torch
 from array_api_compat.torch import *  # noqa: F403
+from array_api_compat.torch import where as _where
 
+logical_and, logical_or = torch.logical_and, torch.logical_or
 moveaxis = torch.movedim  # Torch has no batching rule under the other name.
 
 
@@ -18,3 +22,15 @@ def take_along_axis(x: torch.Tensor, indices: torch.Tensor, /, *, axis: int) -> 
 def searchsorted(ordered: torch.Tensor, values: torch.Tensor, /) -> torch.Tensor:
     """Torch would make the same copies itself, with a warning."""
     return torch.searchsorted(ordered.contiguous(), values.contiguous())
+
+
+def where(condition: torch.Tensor, x: Any, other: Any, /) -> torch.Tensor:
+    """Only a 0-d tensor of another dtype is promoted otherwise than the standard says."""
+    mixed = (
+        isinstance(x, torch.Tensor) and isinstance(other, torch.Tensor) and x.dtype != other.dtype
+    )
+    return (_where if mixed else torch.where)(condition, x, other)
+
+
+def sum(x: torch.Tensor, /, *, axis: Any = None, keepdims: Any = False) -> torch.Tensor:
+    return torch.sum(x, axis, keepdims)

@@ -121,7 +121,9 @@ def test_normalised_observations_forget_their_units():
     ],
 )
 def test_parts_can_be_swapped(part, same_as):
-    assert np.array_equal(weights_after(SMALL, **part), weights_after(replace(SMALL, **same_as)))
+    # To rounding, as only the usual losses have a fused kernel.
+    swapped, configured = weights_after(SMALL, **part), weights_after(replace(SMALL, **same_as))
+    np.testing.assert_allclose(swapped, configured, atol=1e-6, rtol=0)
 
 
 def test_reset_steps_enter_no_loss(rl):
@@ -141,6 +143,26 @@ def test_it_stops_at_the_steps_asked_for():
         150, callbacks=[lambda _, r: seen.append(r["steps"])]
     )
     assert seen == [64, 128, 152]
+
+
+@pytest.mark.parametrize("clip_value", [False, True])
+def test_the_fused_loss_is_the_composed_one(clip_value, monkeypatch):
+    rng, results = np.random.default_rng(0), []
+    reals = [rng.standard_normal(shape, "f") for shape in ((99, 3), 99, 99, 99, 99)]
+    reals[1][:2] = 30, -30  # Beyond the bound on a log-ratio.
+    batch = [reals[0], rng.integers(5, size=99), *reals[1:]]
+    settings = rlnn_torch.PPOStepConfig(entropy_coef=0.3, clip_value=clip_value)
+    reals[2][1] = abs(reals[2][1])
+    for fused in (True, False):
+        if not fused:
+            monkeypatch.setattr(rlnn_torch.ENGINE, "fused", lambda *_: None)
+        modules = rlnn_torch.mlp(3, 5), rlnn_torch.mlp(3, 1)
+        network = rlnn_torch.ActorCritic(*modules, learning_rate=1.0, adam=rlnn_torch.Adam(eps=1.0))
+        metrics = network.ppo_step(*map(rlnn_torch.ENGINE.from_numpy, batch), settings)
+        results.append({**metrics, **network.weights()})
+    assert results[0].keys() == results[1].keys()
+    for name, got in results[0].items():
+        np.testing.assert_allclose(got, results[1][name], rtol=1e-5, atol=1e-6, err_msg=name)
 
 
 def test_divergence_is_an_error():

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlnn_core.kernels import choices, estimators, groups, scans
+from rlnn_core.kernels import choices, estimators, groups, ppo_loss, scans
 
 reverse_scan, gae_at_addresses = scans.reverse_scan, scans.gae_at_addresses
 
@@ -14,4 +14,6 @@ FUSED: dict[str, Callable[..., Any]] = {
     "n_step_returns": estimators.n_step_returns,
     "group_advantages": groups.group_advantages,
     "Categorical.sample": choices.sample,
+    "whiten": estimators.whiten,
+    "ppo_loss": ppo_loss.ppo_loss,
 }

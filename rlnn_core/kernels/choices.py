@@ -4,7 +4,7 @@ import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.kernels.compiling import FLOAT32, compiled
-from rlnn_core.kernels.vectors import is_stray
+from rlnn_core.kernels.elementwise import is_stray
 
 _MOST_LOGITS = 1024
 """Beyond it, the frameworks' vectorised exp outweighs their overhead."""

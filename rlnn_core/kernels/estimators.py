@@ -6,8 +6,9 @@ import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.kernels.compiling import FLAGS, FLOAT32, compiled, index, summing
+from rlnn_core.kernels.elementwise import clip, exp, is_no_flag, is_stray
+from rlnn_core.kernels.lanes import scan_tile
 from rlnn_core.kernels.scans import TILE, cut_row_ends, pair_like, td_error
-from rlnn_core.kernels.vectors import clip, exp, is_no_flag, is_stray, scan_tile
 
 _f = np.float32
 _LONGEST_WINDOW = 32
@@ -33,6 +34,12 @@ def n_step_returns(*arguments: Any) -> tuple[HostArray] | None:
     if arguments[5] > _LONGEST_WINDOW:
         return None
     outputs = _run(_n_step_returns, "xn", 1, arguments[:2], arguments[2:4], arguments[4:])
+    return None if outputs is None else (outputs,)
+
+
+def whiten(x: HostArray, ddof: int, eps: float) -> tuple[HostArray] | None:
+    everywhere = np.ones(x.shape, bool)
+    outputs = _run(_whiten_all, "nx", 1, (x,), (everywhere,), (ddof, eps))
     return None if outputs is None else (outputs,)
 
 
@@ -92,8 +99,17 @@ def _masked_gae(
         if whiten:
             count, total = count + _total(ones[:size]), total + _total(advantages[first:stop])
     if whiten and count > 0:
-        _whiten(advantages, mask, total / count, max(count - ddof, 1.0), eps)
+        bad |= not _whiten(advantages, mask, total / count, max(count - ddof, 1.0), eps)
     return not (bad or is_stray(later) or is_stray(next_value))
+
+
+def _whiten_all(
+    x: HostArray, mask: HostArray, ddof: int, eps: Any, length: int, out: HostArray
+) -> bool:
+    for at in range(x.size):
+        out[index(at)] = x[index(at)]
+    total = _total(out)
+    return bool(_whiten(out, mask, total / x.size, max(x.size - ddof, 1.0), eps))
 
 
 @summing
@@ -106,7 +122,8 @@ def _total(x: HostArray) -> float:
 
 
 @summing
-def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Any) -> None:
+def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Any) -> Any:
+    """In place. Returns whether its scale was finite and above 0."""
     squares, high = 0.0, _f(mean)
     for first in range(0, x.size, TILE):
         part = _f(0)
@@ -124,6 +141,7 @@ def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Any
         at = index(each)
         scaled = (x[at] - _f(low)) * scale
         x[at] = scaled if mask[at] != 0 else _f(0)
+    return 0 < scale < np.inf
 
 
 def _vtrace(

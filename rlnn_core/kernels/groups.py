@@ -6,7 +6,7 @@ import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.kernels.compiling import FLOAT32, FLOAT64, compiled, helper, index
-from rlnn_core.kernels.vectors import is_stray
+from rlnn_core.kernels.elementwise import is_stray
 
 _ROWS = 64
 

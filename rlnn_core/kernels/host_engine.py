@@ -21,6 +21,12 @@ def catalogue() -> ModuleType | None:
     return import_module("rlnn_core.kernels.catalogue")
 
 
+def preload() -> None:
+    """Have numba import all that it needs now, and not in the middle of training."""
+    if catalogue() is not None:
+        import_module("numba.core.registry").cpu_target.target_context.refresh()
+
+
 class HostKernelEngine(BaseEngine):
     """An engine whose CPU arrays NumPy can see without a copy."""
 

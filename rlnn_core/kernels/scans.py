@@ -1,4 +1,4 @@
-"""The reverse scan and GAE. Both work through the flat data backwards, a cached tile at a time."""
+"""The reverse scan and GAE."""
 
 import math
 from collections.abc import Callable
@@ -9,7 +9,8 @@ import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.kernels.compiling import FLAGS, FLOAT32, FLOAT64, compiled, helper, index
-from rlnn_core.kernels.vectors import is_no_flag, is_stray, pointer, scan_tile
+from rlnn_core.kernels.elementwise import is_no_flag, is_stray, pointer
+from rlnn_core.kernels.lanes import LANES, gae_block, scan_tile
 
 TILE = 1024
 
@@ -103,35 +104,47 @@ def _scan_rows(x: HostArray, decay: HostArray, length: int, out: HostArray) -> N
 
 
 @helper
-def _gae_into(
-    rewards: HostArray,
-    values: HostArray,
-    next_values: HostArray,
-    terminated: HostArray,
-    truncated: HostArray,
-    gamma: Any,
-    trace: Any,
-    length: int,
-    advantages: HostArray,
-    returns: HostArray,
-) -> bool:
-    zero = later = advantages.dtype.type(0)
-    decays, bad = np.empty(TILE, advantages.dtype), False
-    for stop in range(rewards.size, 0, -TILE):
-        first = max(stop - TILE, 0)
-        for offset in range(stop - first):
-            at = index(first + offset)
-            dead, cut = terminated[at], truncated[at]
-            advantages[at] = td_error(rewards[at], values[at], next_values[at], dead != 0, gamma)
-            decays[index(offset)] = zero if (dead != 0) | (cut != 0) else trace
-            bad |= is_no_flag(dead) | is_no_flag(cut)
-        cut_row_ends(decays, first, stop - first, length)
-        later = scan_tile(advantages, first, decays, stop - first, later)
-        for offset in range(stop - first):
-            at = index(first + offset)
-            returns[at] = advantages[at] + values[at]
-    # Whatever is not finite has been carried all the way here.
-    return not (bad or is_stray(later))
+def gae_into(arrays: Any, gamma: Any, trace: Any, length: int) -> bool:
+    """Five flat inputs and two outputs. If it returns False, the outputs are not to be used."""
+    rewards, values, next_values, terminated, truncated, advantages, returns = arrays
+    zero, whole, bad = advantages.dtype.type(0), length - length % LANES, False
+    for first in range(rewards.size - length, -1, -length):
+        later = zero
+        for step in range(first + length - 1, first + whole - 1, -1):
+            at = index(step)
+            error = td_error(rewards[at], values[at], next_values[at], terminated[at] != 0, gamma)
+            decay = zero if (terminated[at] != 0) | (truncated[at] != 0) else trace
+            later = advantages[at] = error + decay * later
+            returns[at] = later + values[at]
+        for step in range(first + whole - LANES, first - 1, -LANES):
+            later = gae_block(
+                rewards,
+                values,
+                next_values,
+                terminated,
+                truncated,
+                advantages,
+                returns,
+                index(step),
+                gamma,
+                trace,
+                later,
+            )
+        bad |= is_stray(later)  # Whatever is not finite has been carried all the way here.
+    for step in range(rewards.size):
+        bad |= is_no_flag(terminated[index(step)]) | is_no_flag(truncated[index(step)])
+    return not bad
+
+
+@helper
+def gae_step_by_step(arrays: Any, gamma: Any, trace: Any, length: int) -> None:
+    """For a caller that cannot decline: here no NaN crosses an episode's end."""
+    rewards, values, next_values, terminated, truncated, advantages, returns = arrays
+    for at in range(rewards.size - 1, -1, -1):
+        error = td_error(rewards[at], values[at], next_values[at], terminated[at], gamma)
+        ends = terminated[at] or truncated[at] or trace == 0 or (at + 1) % length == 0
+        advantages[at] = error if ends else error + trace * advantages[at + 1]
+        returns[at] = advantages[at] + values[at]
 
 
 def _gae_rows(
@@ -146,19 +159,9 @@ def _gae_rows(
     stride: int,
     outputs: HostArray,
 ) -> Any:
-    halves = outputs[: rewards.size], outputs[rewards.size :]
-    return _gae_into(
-        rewards,
-        values,
-        next_values,
-        terminated,
-        truncated,
-        gamma,
-        trace,
-        length,
-        halves[0],
-        halves[1],
-    )
+    advantages, returns = outputs[: rewards.size], outputs[rewards.size :]
+    arrays = rewards, values, next_values, terminated, truncated, advantages, returns
+    return gae_into(arrays, gamma, trace, length)
 
 
 def _gae_columns(
@@ -216,15 +219,13 @@ def _gae_at_addresses(
     size: int,
 ) -> Any:
     """On contiguous float32 and bool memory of `size` elements."""
-    return _gae_into(
+    arrays = (
         _array(pointer(rewards), size, np.float32),
         _array(pointer(values), size, np.float32),
         _array(pointer(next_values), size, np.float32),
         _array(pointer(terminated), size, np.bool_),
         _array(pointer(truncated), size, np.bool_),
-        gamma,
-        trace,
-        length,
         _array(pointer(advantages), size, np.float32),
         _array(pointer(returns), size, np.float32),
     )
+    return gae_into(arrays, gamma, trace, length)

@@ -16,6 +16,7 @@ from rlnn_core.blocks.value_losses import ClippedValueLoss
 from rlnn_core.data.normalizers import RewardScaler
 from rlnn_core.data.rollout import Rollout
 from rlnn_core.errors import ArgumentValueError
+from rlnn_core.kernels.host_engine import preload
 from rlnn_core.learners.batches import checked_rollout
 from rlnn_core.learners.configs import PPOConfig
 from rlnn_core.learners.env_learner import EnvLearner, Metrics
@@ -85,7 +86,8 @@ class PPO(EnvLearner):
         config, decode = self.config, self._collector.decode
         if policy_loss is not None and config.clip_schedule != "constant":
             raise ArgumentValueError("clip_schedule cannot reach your own policy_loss; drop one")
-        value_clip = math.inf if config.value_clip_eps is None else config.value_clip_eps
+        if value_loss is None and config.value_clip_eps is not None:
+            value_loss = bind(ClippedValueLoss, self.engine)(config.value_clip_eps)
         head = CategoricalPolicy if decode.discrete else GaussianPolicy
         self.network = network = bind(ActorCritic, self.engine)(
             self._modules.make(actor, decode.size, gain=0.01, head=head),
@@ -93,7 +95,7 @@ class PPO(EnvLearner):
             discrete=decode.discrete,
             adam=Adam(eps=config.adam_eps),
             policy_loss=policy_loss,
-            value_loss=value_loss or bind(ClippedValueLoss, self.engine)(value_clip),
+            value_loss=value_loss,
             device=device,
             data_parallel=config.data_parallel,
         )
@@ -111,6 +113,7 @@ class PPO(EnvLearner):
 
         self._sample = stage(sample, network, only=["actor"])
         self._on_host = None if actor is not None else _small_definition(network.actor)
+        preload()
         self._greedy = stage(ActorCritic.deterministic_action, network, only=["actor"])
         self._staged_batch = stage(self._batch, network, only=["actor", "critic"])
         self._staged_step = stage(self._step, network)
@@ -216,7 +219,11 @@ class PPO(EnvLearner):
         if self.runtime.ranks.size > 1:
             minibatch = self._own_rows(minibatch)
         settings = PPOStepConfig(
-            config.clip_eps, config.value_coef, config.entropy_coef, config.max_grad_norm
+            config.clip_eps,
+            config.value_coef,
+            config.entropy_coef,
+            config.max_grad_norm,
+            clip_value=False,
         )
         return network.ppo_step(**minibatch._asdict(), config=settings._replace(**scheduled))
 

@@ -7,6 +7,7 @@ from rlnn_core import checks
 from rlnn_core.arrays import A, Array
 from rlnn_core.call import Call
 from rlnn_core.maths.reductions import count, never_zero, zero_masked
+from rlnn_core.shortcut import are_shares, is_constant, shortcut
 
 DEFAULT_EPS = 1e-8
 
@@ -29,6 +30,14 @@ def whiten(
     >>> whiten(np.array([1.0, 3.0, 100.0]), np.array([1, 1, 0])).round(4)
     array([-1.,  1.,  0.])
     """
+    usual = mask is None and eps_on == "variance" and type(ddof) is int and ddof in (0, 1)
+    if (
+        usual
+        and are_shares(eps)
+        and is_constant(x)
+        and (fused := shortcut("whiten", (x,), ddof, eps))
+    ):
+        return fused[0]  # type: ignore[no-any-return]
     call = Call(x=x, mask=mask)
     call.same_shape()
     counted = call.mask()

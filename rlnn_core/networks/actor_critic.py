@@ -12,6 +12,7 @@ from rlnn_core.blocks.policy_losses import ClippedPolicyLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.maths.distributions import Categorical, Gaussian
+from rlnn_core.maths.kinks import MAX_LOG_RATIO
 from rlnn_core.maths.reductions import aggregate, never_zero
 from rlnn_core.networks import outputs
 from rlnn_core.networks.network import Network
@@ -19,6 +20,7 @@ from rlnn_core.networks.protocols import Evaluation, PPOStepConfig, Sample
 from rlnn_core.protocols import PolicyLoss, ValueLoss
 from rlnn_core.records import Loss
 from rlnn_core.runtime import Adam, Module
+from rlnn_core.shortcut import shortcut
 from rlnn_core.tensor_data import TensorData
 
 _DEFAULTS = PPOStepConfig()
@@ -28,6 +30,10 @@ _RANGES = {
     "entropy_coef": checks.NON_NEGATIVE,
     "max_grad_norm": checks.POSITIVE_LIMIT,
 }
+_FUSED_METRICS = (
+    *("policy_loss", "value_loss", "entropy"),
+    *("clip_fraction", "approx_kl", "value_clip_fraction"),
+)
 
 
 class ActorCritic(Network):
@@ -161,7 +167,16 @@ class ActorCritic(Network):
         return {"grad_norm": grad_norm, **dict(zip(loss.metrics, totals, strict=True))}
 
     def _loss(self, config: dict[str, Any], mask: Array, **batch: Array) -> Loss[Array]:
-        now = self._evaluate(batch["observations"], batch["actions"])
+        actions, values = batch["actions"], self._value(batch["observations"])
+        own = self._policy(batch["observations"])
+        usual = mask is None and self._policy_loss is None and self._value_loss is None
+        if (
+            usual
+            and isinstance(own, Categorical)
+            and (fused := self._fused(own, values, config, batch))
+        ):
+            return fused
+        now = Evaluation(own.log_prob(actions), own.entropy(), values)
         policy_loss = self._policy_loss or bind(ClippedPolicyLoss, self.engine)(config["clip_eps"])
         value_loss = self._value_loss or bind(ClippedValueLoss, self.engine)(
             config["value_clip_eps"]
@@ -181,3 +196,17 @@ class ActorCritic(Network):
         value_metrics = {f"value_{name}": metric for name, metric in value.metrics.items()}
         metrics = {**policy.metrics, **value_metrics, **terms}
         return Loss(total, {k: x for k, x in metrics.items() if k not in ("count", "value_count")})
+
+    def _fused(
+        self, policy: Categorical[Array], values: Array, config: dict[str, Any], batch: Any
+    ) -> Loss[Array] | None:
+        """The same from a kernel, which gives the gradients too. It has no second derivative."""
+        fixed = (batch[name] for name in ("old_log_probs", "advantages", "returns", "old_values"))
+        settings = (config[k] for k in ("clip_eps", "value_clip_eps", "value_coef", "entropy_coef"))
+        arrays = (policy.logits, batch["actions"], values, *fixed)
+        if not (outputs := shortcut("ppo_loss", arrays, *settings, MAX_LOG_RATIO)):
+            return None
+        xp, ((total, *means), for_logits, for_values) = self.engine.xp, outputs
+        linear = xp.sum(policy.logits * for_logits) + xp.sum(values * for_values)
+        value = linear - self.engine.stop_gradient(linear) + total
+        return Loss(value, dict(zip(_FUSED_METRICS, means, strict=True)))

@@ -43,16 +43,13 @@ class MLP:
             shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
             raise ShapeError(f"this network takes {self.sizes[0]} features in all, got {shapes}")
         x = inputs[0] if len(inputs) == 1 else engine.xp.concat(list(inputs), axis=-1)
-        for layer in range(len(self.sizes) - 1):
-            x = activate(engine, self.activation if layer else None, x)
-            x = engine.linear(x, weights[f"weight{layer}"], weights[f"bias{layer}"])
-        return activate(engine, self.output_activation, x)
-
-
-def activate(engine: BaseEngine, activation: Activation | None, x: Array) -> Array:
-    if activation is None:
+        last = len(self.sizes) - 2
+        for layer in range(last + 1):
+            activation = self.output_activation if layer == last else self.activation
+            linear = engine.linear_relu if activation == "relu" else engine.linear
+            x = linear(x, weights[f"weight{layer}"], weights[f"bias{layer}"])
+            x = engine.xp.tanh(x) if activation == "tanh" else x
         return x
-    return engine.xp.tanh(x) if activation == "tanh" else engine.relu(x)
 
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> HostArray:

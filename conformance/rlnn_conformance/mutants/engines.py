@@ -130,17 +130,17 @@ MUTANTS = (
     Mutant(
         "weight decay is left at the framework's default",
         "optimiser",
-        "rlnn_torch.optimizer:TorchOptimizer.__init__",
-        "weight_decay=settings.weight_decay, ",
-        "",
+        "rlnn_torch.optimizer:TorchOptimizer._apply",
+        "weight_decay=settings.weight_decay",
+        "weight_decay=0.01",
         "training",
     ),
     Mutant(
         "the learning rate is never set",
         "optimiser",
         "rlnn_torch.optimizer:TorchOptimizer._apply",
-        "group['lr'] = ",
-        "_ = ",
+        "lr=learning_rate if",
+        "lr=0.001 if",
         "training",
     ),
     Mutant(

@@ -119,6 +119,7 @@ def layer_kernels_equal_their_defaults(subject: Subject, draw: Draw) -> None:
         ("relu", {"x": x}, fill(x.shape, None, lambda at: max(x[at], 0))),
         ("conv2d", {**image, "stride": 2}, layers.conv2d(**image, stride=2)),
         ("linear", {"x": x, "weight": weight, "bias": bias}, product),
+        ("linear_relu", {"x": x, "weight": weight, "bias": bias}, np.maximum(product, 0)),
         ("log_softmax", {"logits": logits}, normalised),
         ("softmax", {"logits": logits}, np.exp(normalised)),
     ):
