@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+export DEVICE ?= cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
@@ -27,8 +28,16 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: $(VENV)/.bench
+# DEVICE=cuda runs those that can use a GPU on it.
+bench: $(VENV)/.bench $(VENV)-verl/.ready
 	$(BIN)/python benchmarks/gae.py
+	$(BIN)/python benchmarks/estimators.py
+	$(VENV)-verl/bin/python -W ignore benchmarks/against_verl.py
+	$(BIN)/python benchmarks/linear_log_probs.py
+	$(BIN)/python benchmarks/classic_control.py ppo
+	$(BIN)/python benchmarks/classic_control.py sac
+	$(BIN)/python benchmarks/grpo_update.py
+	$(BIN)/python benchmarks/startup.py
 
 audit: $(VENV)/.bench
 	$(BIN)/python examples/audit_peers.py

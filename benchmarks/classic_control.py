@@ -13,7 +13,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-from commands import environment
+from commands import DEVICE, environment
 from timing import ratio
 
 PPO = tomllib.loads(Path(__file__).with_name("ppo_cartpole.toml").read_text())
@@ -38,13 +38,17 @@ def learner(algorithm, name):
     env = TASKS[algorithm][0]
     if name == "environment":
         return alone(env)
-    library = import_module(name)
+    library, device = import_module(name), "cpu" if name == "rlnn_mlx" else DEVICE
     if name.startswith("rlnn") and algorithm == "ppo":
-        return library.PPO(env, library.PPOConfig(**PPO)).learn
+        return library.PPO(env, library.PPOConfig(**PPO), device=device).learn
     if name.startswith("rlnn"):
-        return library.SAC(env, library.SACConfig(learning_starts=RANDOM_STEPS)).learn
+        return library.SAC(
+            env, library.SACConfig(learning_starts=RANDOM_STEPS), device=device
+        ).learn
     if algorithm == "sac":
-        return library.SAC("MlpPolicy", env, learning_starts=RANDOM_STEPS, seed=0).learn
+        return library.SAC(
+            "MlpPolicy", env, learning_starts=RANDOM_STEPS, seed=0, device=device
+        ).learn
     sizes = {
         "n_steps": PPO["rollout_steps"],
         "n_epochs": PPO["epochs"],
@@ -53,7 +57,7 @@ def learner(algorithm, name):
     if name == "rlox":
         return import_module("rlox.algorithms.ppo").PPO(env, PPO["num_envs"], **sizes).train
     envs = import_module("stable_baselines3.common.env_util").make_vec_env(env, PPO["num_envs"])
-    return library.PPO("MlpPolicy", envs, seed=0, **sizes).learn
+    return library.PPO("MlpPolicy", envs, seed=0, device=device, **sizes).learn
 
 
 def alone(name):

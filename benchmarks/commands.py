@@ -6,6 +6,7 @@ import sys
 from ctypes.util import find_library
 
 BACKENDS = ["torch", "jax", "mlx"]
+DEVICE = os.environ.get("DEVICE", "cpu")
 
 
 def environment(backend, threads=None):

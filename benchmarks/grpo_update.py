@@ -15,7 +15,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-from commands import environment
+from commands import DEVICE, environment
 from timing import ratio
 
 from rlnn_core.config import load_toml_config
@@ -50,7 +50,9 @@ def report(start):
 
 def serve_rlnn(backend):
     config = replace(CONFIG, max_updates=0)
-    agent = import_module(f"rlnn_{backend}").GRPO(config, data=ROWS, rewards=[reward])
+    agent = import_module(f"rlnn_{backend}").GRPO(
+        config, data=ROWS, rewards=[reward], device="cpu" if backend == "mlx" else DEVICE
+    )
     while True:
         start = begin()
         assert agent.step()["signal_fraction"] == 1
@@ -82,7 +84,7 @@ def serve_trl():
             max_grad_norm=CONFIG.max_grad_norm,
             beta=0.0,
             bf16=False,
-            use_cpu=True,
+            use_cpu=DEVICE == "cpu",
             gradient_checkpointing=False,
             save_strategy="no",
             report_to=[],

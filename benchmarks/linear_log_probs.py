@@ -14,11 +14,23 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from commands import BACKENDS, environment
+from commands import DEVICE, environment
+from timing import ratio
 
-TOKENS, HIDDEN, VOCABULARY = 2048, 576, 49_152
+TOKENS, HIDDEN, VOCABULARY = 2048, 576, 49_152 if DEVICE == "cpu" else 150_000
 GRADIENTS = 4 * HIDDEN * (TOKENS + VOCABULARY)
-TARGET = 0.15
+ROUNDS = 3
+WAYS = {
+    "TRL": ("torch", "TRL"),
+    "TRL, with no gradient for the entropy": ("torch", "TRL, held"),
+    "torch": ("torch", "sliced"),
+    "torch, half padding": ("torch", "half"),
+    "jax": ("jax", "sliced"),
+    "jax, half padding": ("jax", "half"),
+    "mlx": ("mlx", "sliced"),
+    "mlx, half padding": ("mlx", "half"),
+    "The three matrix products alone": ("torch", "products"),
+}
 
 
 def resident(field):
@@ -28,20 +40,27 @@ def resident(field):
 def prepared(backend, way):
     """A function that takes both gradients and waits for them."""
     rl, rng = import_module(f"rlnn_{backend}"), np.random.default_rng(0)
-    hidden = rl.ENGINE.from_numpy(rng.standard_normal((TOKENS, HIDDEN), "f"))
-    weight = rl.ENGINE.from_numpy(rng.standard_normal((VOCABULARY, HIDDEN), "f") / 24)
-    ids = rl.ENGINE.from_numpy(rng.integers(VOCABULARY, size=TOKENS))
-    mask = rl.ENGINE.from_numpy(np.arange(TOKENS) % 256 < 128) if way == "half masked" else None
+    place = rl.ENGINE.runtime("cpu" if backend == "mlx" else DEVICE).asarray
+    hidden = place(rng.standard_normal((TOKENS, HIDDEN), "f"))
+    weight = place(rng.standard_normal((VOCABULARY, HIDDEN), "f") / 24)
+    ids = place(rng.integers(VOCABULARY, size=TOKENS))
+    mask = place(np.arange(TOKENS) % 256 < 128) if way == "half" else None
+    trl = import_module("trl.trainer.utils") if way.startswith("TRL") else None
 
     def loss(hidden, weight, ids, mask):
-        if way == "full":
-            xp, table = rl.ENGINE.xp, rl.ENGINE.log_softmax(hidden @ weight.T)
-            chosen = xp.take_along_axis(table, ids[:, None], axis=1)[:, 0]
-            return (chosen - 0.01 * (xp.exp(table) * table).sum(1)).mean()
-        log_probs, entropy = rl.linear_log_probs(hidden, weight, ids, mask, entropy=True)
+        if trl is None:
+            log_probs, entropy = rl.linear_log_probs(hidden, weight, ids, mask, entropy=True)
+        else:
+            logits = hidden @ weight.T
+            log_probs, entropy = (
+                trl.selective_log_softmax(logits, ids),
+                trl.entropy_from_logits(logits if way == "TRL" else logits.detach()),
+            )
         return (log_probs + 0.01 * entropy).mean()
 
     inputs = hidden, weight, ids, mask
+    if way == "products":
+        return lambda: ((logits := hidden @ weight.T) @ weight, logits.T @ hidden)
     if backend == "torch":
         import torch
 
@@ -62,37 +81,37 @@ def prepared(backend, way):
 
 
 def measure(backend, way):
-    run = prepared(backend, way)
+    run, to_numpy = prepared(backend, way), import_module(f"rlnn_{backend}").ENGINE.to_numpy
+    if DEVICE != "cpu":
+        to_numpy(run()[1][:4, :4])  # Kernels are built on first use.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before, start = resident("VmRSS"), time.perf_counter()
-    gradients = run()
+    sample = to_numpy(run()[1][:4, :4])
     seconds, extra = time.perf_counter() - start, resident("VmHWM") - before - GRADIENTS
-    sample = import_module(f"rlnn_{backend}").ENGINE.to_numpy(gradients[1][:4, :4])
-    return seconds, extra / 1e6, sample.tolist()
+    return seconds, extra / 1e6 if DEVICE == "cpu" else np.nan, sample.tolist()
 
 
 def measured(backend, way):
-    command = [sys.executable, __file__, "--one", backend, way]
+    command = [sys.executable, __file__, backend, way]
     return json.loads(subprocess.check_output(command, env=environment(backend)))
 
 
 def main():
-    if sys.argv[1:2] == ["--one"]:
-        return print(json.dumps(measure(*sys.argv[2:])))
-    print("| Backend | Full logits | `linear_log_probs` | Share of the memory | Half masked |")
-    print("|---" * 5 + "|")
-    shares = []
-    for backend in sys.argv[1:] or BACKENDS:
-        full, sliced, half = (measured(backend, way) for way in ("full", "sliced", "half masked"))
-        np.testing.assert_allclose(sliced[2], full[2], rtol=1e-3, atol=1e-9)
-        shares.append(sliced[1] / full[1])
-        cells = [f"{seconds:.1f} s, {extra:,.0f} MB" for seconds, extra, _ in (full, sliced, half)]
+    rounds = [{name: measured(*way) for name, way in WAYS.items()} for _ in range(ROUNDS)]
+    seconds, extra = ({k: np.array([x[k][i] for x in rounds]) for k in WAYS} for i in range(2))
+    print("| Way | Seconds | Against TRL | Extra MB | Share of TRL's |\n|---|---|---|---|---|")
+    for name, (_, way) in WAYS.items():
+        if way == "sliced":
+            np.testing.assert_allclose(
+                rounds[0][name][2], rounds[0]["TRL"][2], rtol=1e-3, atol=1e-9
+            )
+        speed, memory = ratio(seconds["TRL"], seconds[name]), np.median(extra[name])
+        share = memory / np.median(extra["TRL"])
         print(
-            f"| {backend} | {cells[0]} | {cells[1]} | {shares[-1]:.1%} | {cells[2]} |", flush=True
+            f"| {name} | {np.median(seconds[name]):.2f} | {speed} | {memory:,.0f} | {share:.0%} |"
         )
-    return 0 if max(shares) <= TARGET else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    print(json.dumps(measure(*sys.argv[1:]))) if sys.argv[1:] else main()

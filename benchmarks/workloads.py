@@ -1,12 +1,10 @@
 """What the benchmarks of single functions share: their device, their inputs and their table."""
 
-import os
-
 import numpy as np
 import torch
+from commands import DEVICE
 from timing import interleaved, ratio
 
-DEVICE = os.environ.get("DEVICE", "cpu")
 ON_CPU = DEVICE == "cpu"
 SHAPES = [(1, 32768), (8, 128), (64, 2048), (4096, 32), (256, 8192)]
 GAMMA, LAM = 0.99, 0.95

@@ -9,7 +9,6 @@ from rlnn_core.blocks import (
     policy_losses,
     value_losses,
 )
-from rlnn_core.learners import dqn, graph_learner, grpo, mrl, ppo, sac, td3, token_ppo
 from rlnn_core.memory.factories import MemoryFactories
 from rlnn_core.networks import actor_critic, actors, critics, factories
 from rlnn_mlx.engine import ENGINE
@@ -75,22 +74,6 @@ class DoublingKL(coefficients.DoublingKL):
     engine = ENGINE
 
 
-class PPO(ppo.PPO):
-    engine = ENGINE
-
-
-class SAC(sac.SAC):
-    engine = ENGINE
-
-
-class TD3(td3.TD3):
-    engine = ENGINE
-
-
-class DQN(dqn.DQN):
-    engine = ENGINE
-
-
 class ActorCritic(actor_critic.ActorCritic):
     engine = ENGINE
 
@@ -108,22 +91,6 @@ class StochasticPolicy(actors.StochasticPolicy):
 
 
 class DeterministicPolicy(actors.DeterministicPolicy):
-    engine = ENGINE
-
-
-class GRPO(grpo.GRPO):
-    engine = ENGINE
-
-
-class GraphLearner(graph_learner.GraphLearner):
-    engine = ENGINE
-
-
-class TokenPPO(token_ppo.TokenPPO):
-    engine = ENGINE
-
-
-class MRL(mrl.MRL):
     engine = ENGINE
 
 

@@ -1,18 +1,14 @@
 """rlnn on PyTorch: `import rlnn_torch as rl`."""
 
+import typing as _typing
+
 from rlnn_core.errors import require_extra as _require_extra
 
 _require_extra("torch", "torch", "array_api_compat")
 
 from rlnn_core.api import *
 from rlnn_torch.bindings import (
-    DQN,
     GAE,
-    GRPO,
-    MRL,
-    PPO,
-    SAC,
-    TD3,
     ActorCritic,
     ClippedPolicyLoss,
     ClippedValueLoss,
@@ -20,7 +16,6 @@ from rlnn_torch.bindings import (
     DeterministicPolicy,
     DoublingKL,
     EntropyTuner,
-    GraphLearner,
     GroupAdvantage,
     HuberValueLoss,
     NStep,
@@ -32,7 +27,6 @@ from rlnn_torch.bindings import (
     StochasticPolicy,
     SurrogateLoss,
     TokenGAE,
-    TokenPPO,
     VTrace,
     cnn,
     memory_attention,
@@ -42,6 +36,22 @@ from rlnn_torch.bindings import (
     value_and_grad,
 )
 from rlnn_torch.engine import ENGINE
+
+if _typing.TYPE_CHECKING:
+    from rlnn_torch.learners import DQN, GRPO, MRL, PPO, SAC, TD3, GraphLearner, TokenPPO
+else:
+
+    def __getattr__(name):
+        """The learners load on first use: they take half as long again as all the rest."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from rlnn_torch import learners
+
+        return getattr(learners, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "CISPO",

@@ -36,7 +36,7 @@ def test_the_core_loads_no_framework():
 
 def test_a_backend_loads_only_its_own_framework(rl):
     heavy = {"torch", "jax", "mlx", "numba", "flax", "optax", "gymnasium"}
-    assert loaded_by(rl.__name__) & heavy == {rl.ENGINE.name}
+    assert loaded_by(rl.__name__) & {*heavy, "rlnn_core.learners.ppo"} == {rl.ENGINE.name}
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax", "mlx"])

@@ -1,0 +1,36 @@
+"""The learners, bound to MLX."""
+
+from rlnn_core.learners import dqn, graph_learner, grpo, mrl, ppo, sac, td3, token_ppo
+from rlnn_mlx.engine import ENGINE
+
+
+class PPO(ppo.PPO):
+    engine = ENGINE
+
+
+class SAC(sac.SAC):
+    engine = ENGINE
+
+
+class TD3(td3.TD3):
+    engine = ENGINE
+
+
+class DQN(dqn.DQN):
+    engine = ENGINE
+
+
+class GRPO(grpo.GRPO):
+    engine = ENGINE
+
+
+class GraphLearner(graph_learner.GraphLearner):
+    engine = ENGINE
+
+
+class TokenPPO(token_ppo.TokenPPO):
+    engine = ENGINE
+
+
+class MRL(mrl.MRL):
+    engine = ENGINE
