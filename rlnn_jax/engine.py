@@ -113,6 +113,8 @@ class JaxEngine(HostKernelEngine):
     def host_views(self, arrays: Sequence[jax.Array]) -> Sequence[HostArray] | None:
         if any(isinstance(array, jax.core.Tracer) or not self.owns(array) for array in arrays):
             return None
+        if any(jnp.issubdtype(array.dtype, jax.dtypes.extended) for array in arrays):
+            return None
         device, *others = set().union(*(array.devices() for array in arrays))
         if others or device.platform != "cpu":
             return None

@@ -20,7 +20,7 @@ from rlnn_core.tiles import Head
 from rlnn_core.trees import map_leaves
 from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
-from rlnn_torch.accelerated import TRITON_WANTED, triton_kernels
+from rlnn_torch.accelerated import TRITON_WANTED, is_transformed, triton_kernels
 from rlnn_torch.kernels import small_gae
 from rlnn_torch.operators import register_scan_operator
 from rlnn_torch.vocabulary import linear_scores
@@ -128,7 +128,7 @@ class TorchEngine(HostKernelEngine):
         return not array.is_meta
 
     def is_constant(self, array: torch.Tensor) -> bool:
-        return not (_tracing() or array.requires_grad or forward_ad._current_level >= 0)
+        return not (is_transformed() or array.requires_grad or forward_ad._current_level >= 0)
 
     def kind(self, array: torch.Tensor) -> Kind:
         if array.dtype.is_floating_point:
@@ -138,7 +138,7 @@ class TorchEngine(HostKernelEngine):
         return "bool" if array.dtype == torch.bool else "integer"
 
     def host_views(self, arrays: Sequence[torch.Tensor]) -> Sequence[HostArray] | None:
-        if _tracing() or not arrays[0].is_cpu:
+        if is_transformed() or not arrays[0].is_cpu:
             return None
         try:
             return [_view(array.detach() if array.requires_grad else array) for array in arrays]
@@ -160,7 +160,7 @@ class TorchEngine(HostKernelEngine):
     def fused(
         self, name: str, arrays: Sequence[torch.Tensor], settings: Sequence[Any]
     ) -> Sequence[torch.Tensor] | None:
-        if _tracing():
+        if is_transformed():
             return None
         if name == "gae" and settings[2] == -1:
             if TRITON_WANTED and (triton := triton_kernels(*arrays)) and _are_steps(arrays):
@@ -206,10 +206,6 @@ def _are_steps(arrays: Sequence[torch.Tensor]) -> bool:
     alike = arrays[0].ndim > 0 and all(x.shape == arrays[0].shape for x in arrays)
     real = all(x.dtype == torch.float32 for x in arrays[:3])
     return alike and real and not any(x.is_complex() for x in arrays[3:])
-
-
-def _tracing() -> bool:
-    return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
 def _autograd_serves(x: torch.Tensor) -> bool:

@@ -1,3 +1,4 @@
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete, MultiBinary
@@ -78,3 +79,13 @@ def test_evaluation_ends_without_a_time_limit(monkeypatch):
 def test_evaluation_honours_a_wrapped_time_limit(monkeypatch):
     monkeypatch.setattr(evaluation, "_UNLIMITED_EPISODE_STEPS", 1)
     assert evaluation.mean_return(lambda: TimeLimit(Countdown(), 2), stay, 1, seed=0) == 3
+
+
+@pytest.mark.parametrize("wrong", [lambda x: x.reshape(2, 2), lambda x: x + 1j])
+def test_an_observation_outside_its_space_is_refused(wrong):
+    def make():
+        env = gym.make("CartPole-v1")
+        return gym.wrappers.TransformObservation(env, wrong, env.observation_space)
+
+    with pytest.raises(EnvError, match="but its space is Box"):
+        make_vector_env(make, 2).reset(seed=0)

@@ -7,10 +7,12 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rlnn_core
 from rlnn_conformance.oracle import advantages as oracle
@@ -124,3 +126,31 @@ def test_no_kernel_lets_a_bad_value_past_the_checks(at, bad):
             given[name].numpy().flat[at] = bad
             with pytest.raises(rlnn_core.ArgumentValueError, match=f"{name} holds {bad}"):
                 function(*(given[k] for k in positional), **{k: given[k] for k in named})
+
+
+def test_gae_under_jit_takes_the_kernel_but_exports_without_it():
+    case = {k: x.astype("f") if x.dtype != bool else x for k, x in problem((3, 70), 0.05).items()}
+    case["terminated"][1, 40], case["rewards"][1, 41] = True, np.nan
+    jitted = jax.jit(lambda case: tuple(rlnn_core.gae(**case)))
+    assert "rlnn_gae" in jitted.lower(case).as_text()
+    for run in (jitted, jax.jit(jax.vmap(jitted)), jax.export.export(jitted)(case).call):
+        np.testing.assert_allclose(run(case), oracle.gae(**case), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        rlnn_core.group_advantages,
+        rlnn_core.whiten,
+        lambda x: rlnn_core.gae(x, x, x, terminated=x > 1)[0],
+    ],
+)
+def test_no_kernel_goes_behind_a_torch_transform(fn):
+    x, other = torch.randn(2, 3, 9, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(torch.func.functionalize(fn)(x), fn(x))
+    torch.testing.assert_close(make_fx(lambda x: fn(x))(other)(x), fn(x))
+    torch.testing.assert_close(torch.func.grad(lambda w: (fn(x) * w).sum())(other), fn(x))
+
+
+def test_a_constant_group_is_zero_under_any_eps():
+    assert not rlnn_core.group_advantages(np.ones((1, 3), "f"), eps=1e-40).any()

@@ -51,4 +51,13 @@ class Copies(VectorEnv[Any, Any, Any]):
             env.close()
 
     def _stacked(self, observations: Sequence[Any]) -> Any:
-        return np.array(observations, self.single_observation_space.dtype)
+        space: Any = self.single_observation_space
+        stacked = np.array(observations)
+        if stacked.shape[1:] != space.shape or not np.can_cast(
+            stacked.dtype, space.dtype, "same_kind"
+        ):
+            raise EnvError(
+                f"the environment gave an observation of shape {stacked.shape[1:]} and dtype "
+                f"{stacked.dtype}, but its space is {space}"
+            )
+        return stacked.astype(space.dtype, copy=False)

@@ -52,7 +52,7 @@ def _compare(
             std = np.sqrt(max(squares - total * total / size, 0.0) / divisor) + eps
             means[index(each)] = total / size
             scales[index(each)] = gain / (std if scaled and std > 0 else 1.0)
-            bad |= is_stray(squares)
+            bad |= is_stray(real(squares)) | is_stray(real(scales[index(each)]))
         for each in range(rows):
             start = index(first + each * size)
             anchor, mean, scale = (

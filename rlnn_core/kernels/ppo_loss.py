@@ -23,6 +23,8 @@ def ppo_loss(logits: HostArray, actions: HostArray, *rest: Any) -> tuple[HostArr
         return None
     if any(x.dtype != FLOAT32 for x in reals) or any(x.shape != rows for x in (actions, *rest[:5])):
         return None
+    if any(getattr(setting, "ndim", 0) for setting in rest[5:]):
+        return None
     outputs = [np.empty(shape, FLOAT32) for shape in (_TOTALS, logits.shape, rows)]
     run = compiled(_ppo_loss, "iiiiiiixxxxxooo", *(x.dtype for x in (*reals, actions)))
     inputs = (x.ravel() for x in (*reals, actions))

@@ -40,6 +40,8 @@ class EnvLearner(Learner):
     _interval: int
     """Steps of each copy between updates."""
     _report_steps = 1
+    _vital: tuple[str, ...] = ()
+    """The metrics that must be finite, if not all."""
 
     def __init__(
         self,
@@ -123,6 +125,7 @@ class EnvLearner(Learner):
                 for callback in callbacks:
                     callback(self, record)
         self._stopping = False
+        self._report(window)  # A stop may leave updates that no record has checked.
         return self
 
     def step(self, *, progress: float = 0.0) -> dict[str, float]:
@@ -256,9 +259,7 @@ class EnvLearner(Learner):
         ]
         for each in numbers:
             if not math.isfinite(sum(each.values())):
-                self._require_finite(
-                    {k: x for k, x in each.items() if k.endswith(("loss", "norm"))}
-                )
+                self._require_finite({k: x for k, x in each.items() if k in (self._vital or each)})
         return mean_numbers(numbers)
 
     def _explorer(self) -> Callable[[HostArray], HostArray]:

@@ -59,6 +59,7 @@ class PPO(EnvLearner):
 
     algorithm = "ppo"
     _config_type = PPOConfig
+    _vital = ("loss", "grad_norm")
     _structural = (*EnvLearner._structural, "normalize_observations")
     config: PPOConfig
 

@@ -1,5 +1,7 @@
 """The memory layers, as native modules of one backend."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

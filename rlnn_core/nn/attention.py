@@ -1,5 +1,7 @@
 """The pieces of a transformer layer. Weights are [inputs, outputs], under a common prefix."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from typing import Any

@@ -1,5 +1,7 @@
 """A small convolutional network for images."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -39,7 +41,7 @@ class Stem:
         shape: tuple[int, ...],
         channels_first: bool | None = None,
         layers: tuple[Convolution, ...] | None = None,
-    ) -> "Stem":
+    ) -> Stem:
         """By default the channels are whichever end of `shape` is smaller, the last if equal."""
         first = shape[0] < shape[-1] if channels_first is None else channels_first
         side = min(shape[1:] if first else shape[:2])

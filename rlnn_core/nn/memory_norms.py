@@ -1,5 +1,7 @@
 """The five norms of a memory, [batch, slots, features]."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args

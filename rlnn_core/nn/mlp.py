@@ -1,5 +1,7 @@
 """A multilayer perceptron."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

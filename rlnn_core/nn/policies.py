@@ -1,5 +1,7 @@
 """Networks that turn observations into an action distribution."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 

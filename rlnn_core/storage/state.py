@@ -1,5 +1,7 @@
 """All that an object has learnt or counted, as arrays and JSON values under dotted names."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, Protocol, TypeAlias
 

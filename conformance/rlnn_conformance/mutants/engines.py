@@ -86,6 +86,22 @@ MUTANTS = (
         "gae",
     ),
     Mutant(
+        "the V-trace kernel takes its caps in the wrong order",
+        "config-mismatch",
+        "rlnn_core.kernels.estimators:vtrace",
+        "arguments[6:]",
+        "(*arguments[6:8], *arguments[10:7:-1], arguments[11])",
+        "engine",
+    ),
+    Mutant(
+        "the fused PPO loss swaps its two weights",
+        "config-mismatch",
+        "rlnn_core.networks.actor_critic:ActorCritic._fused",
+        "'value_coef', 'entropy_coef'",
+        "'entropy_coef', 'value_coef'",
+        "ActorCritic",
+    ),
+    Mutant(
         "the running softmax is not rescaled when its peak rises",
         "wrong-formula",
         "rlnn_core.tiles:with_tile",
