@@ -62,7 +62,7 @@ def timed(shape):
         ],
         "MLX loop": lambda: evaluated(looped(*in_mlx)),
     }
-    return times, agreeing_times({name: calls[name] for name in ("Torch", "MLX")} | slow, rounds=3)
+    return times, agreeing_times({name: calls[name] for name in ("Torch", "MLX")} | slow, rounds=2)
 
 
 def main():

@@ -21,11 +21,11 @@ def train(backend, seed):
 
 def main():
     runs = {backend: [train(backend, seed) for seed in SEEDS] for backend in BACKENDS}
-    print("| Backend | Return before | Return after | Seconds |\n|---|---|---|---|")
+    print("| Backend | Return before | Return after |\n|---|---|---|")
     for backend, results in runs.items():
         cells = [
             ", ".join(f"{summary[key]:.0f}" for summary, _ in results)
-            for key in ("initial_score", "final_score", "train_seconds")
+            for key in ("initial_score", "final_score")
         ]
         print(f"| {backend} | {' | '.join(cells)} |")
     gap = max(

@@ -409,7 +409,7 @@ def test_a_samplers_mismatch_is_corrected(tiny):
         ("gemma2", {}, {}, "not a linear layer"),
         ("llama", {"lora": LoRAConfig(2, targets=("qproj",))}, {}, "this model's layers are"),
         ("gpt2", {"max_new_tokens": 1020}, {}, "exceed the 1024"),
-        ("llama", {}, {"estimator": rlnn_torch.GAE()}, "which GRPO does not have"),
+        ("llama", {}, {"estimator": rlnn_torch.GAE()}, "which GRPO cannot give"),
         ("llama", {}, {"model": torch.nn.Linear(1, 1)}, "must have prefill"),
         ("llama", {}, {"sampler": lambda *_: Completions([[99]] * 8)}, "ids below 16"),
         ("llama", {"loss": "sapo", "clip_eps_high": 0.3}, {}, "no meaning"),

@@ -3,9 +3,12 @@
 import math
 import os
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from tempfile import gettempdir
+from typing import Any
+from unittest import mock
 
 import hypothesis
 import numpy as np
@@ -15,7 +18,14 @@ from hypothesis.errors import HypothesisException
 
 from rlnn_conformance.check import Check
 from rlnn_conformance.report import Result, Status
-from rlnn_conformance.strategies import SHAPES, Draw, HypothesisDraw, Shape, UniformDraw
+from rlnn_conformance.strategies import (
+    SHAPES,
+    Draw,
+    HypothesisDraw,
+    ReplayedDraw,
+    Shape,
+    UniformDraw,
+)
 from rlnn_conformance.violation import Violation
 from rlnn_core import ArgumentValueError
 from rlnn_core.errors import suggestion
@@ -110,12 +120,23 @@ def find_violation(
     return next(filter(None, smaller), found)
 
 
+def _noting(fused: Callable[..., Any], served: list[str], name: str, *rest: Any) -> Any:
+    if (outputs := fused(name, *rest)) is not None:
+        served.append(name)
+    return outputs
+
+
 def attempt(check: Check, draw: Draw) -> None:
     """One example. Any error is a `Violation`, which remembers the draws that led to it."""
     try:
         engine = check.subject.engine
         with preferring(engine), engine.on_device(None), np.errstate(all="ignore"):
-            check.prop.body(check.subject, draw)
+            served: list[str] = []
+            with mock.patch.object(engine, "fused", partial(_noting, engine.fused, served)):
+                check.prop.body(check.subject, draw)
+            if served:  # The shared maths, which a kernel has hidden, serves other devices.
+                with mock.patch.object(engine, "fused", lambda *_: None):  # noqa: PT008
+                    check.prop.body(check.subject, ReplayedDraw(draw.history))
     except HypothesisException:
         raise
     except Violation as violation:

@@ -72,7 +72,7 @@ class EntropyTuner(Controller[EntropyTunerState[Any]]):
     def _step(
         self, state: EntropyTunerState[Array], log_probs: Array, target_entropy: float
     ) -> tuple[EntropyTunerState[Array], Array]:
-        call = Call(log_probs=log_probs, **state._asdict())
+        call = Call(log_probs=log_probs, **dict(zip(EntropyTunerState._fields, state, strict=True)))
         xp, size = call.xp, math.prod(call.shape)
         if size == 0:
             raise ShapeError(f"log_probs is empty, of shape {tuple(call.shape)}; skip this step")

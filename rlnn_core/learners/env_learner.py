@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from rlnn_core.data.envs import AnyEnv, EnvSource
 
 Metrics: TypeAlias = dict[str, Any]
-"""One update's numbers, which stay on the device until they are reported."""
+"""One update's numbers, which stay on the device until they are reported, and its `step`."""
 
 
 class EnvLearner(Learner):
@@ -258,8 +258,9 @@ class EnvLearner(Learner):
             for each in updates
         ]
         for each in numbers:
+            step = int(each.pop("step", self.steps))
             if not math.isfinite(sum(each.values())):
-                self._require_finite({k: x for k, x in each.items() if k in (self._vital or each)})
+                self._require_finite({name: each[name] for name in self._vital or each}, step)
         return mean_numbers(numbers)
 
     def _explorer(self) -> Callable[[HostArray], HostArray]:

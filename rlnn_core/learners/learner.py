@@ -111,11 +111,11 @@ class Learner(Bound, ABC):
         """If one rank is asked to, all do."""
         return any(self.runtime.ranks.gather(self._stopping))
 
-    def _require_finite(self, values: Mapping[str, Any]) -> None:
+    def _require_finite(self, values: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise DivergedError(
-                    f"training diverged at step {self.steps}: {name} is not finite; "
+                    f"training diverged at step {step or self.steps}: {name} is not finite; "
                     "lower learning_rate"
                 )
 

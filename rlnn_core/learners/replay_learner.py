@@ -87,7 +87,7 @@ class ReplayLearner(EnvLearner):
         for network in self._networks.values():
             network.set_learning_rate(rate)
         self.updates += 1
-        return {**self._update(batch, progress), "learning_rate": rate}
+        return {**self._update(batch, progress), "learning_rate": rate, "step": self.steps}
 
     @abstractmethod
     def _update(self, batch: Transitions | None, progress: float) -> Metrics: ...

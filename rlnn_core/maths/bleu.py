@@ -1,5 +1,7 @@
 """BLEU on token ids."""
 
+from __future__ import annotations
+
 import math
 import sys
 from collections.abc import Sequence

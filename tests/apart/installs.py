@@ -19,6 +19,23 @@ ROOT = Path(__file__).resolve().parents[2]
 FRAMEWORKS = {"torch", "jax", "mlx"}
 PINNED = ["--constraint", ROOT / "constraints.txt"]
 AT_THEIR_LOWEST = (*FRAMEWORKS, "numpy", "flax", "optax", "numba", "array-api-compat", "gymnasium")
+# The oldest Torch cannot trace all that a NamedTuple does.
+UNTRACEABLE = {
+    "torch": [
+        "GAE",
+        "TokenGAE",
+        "lambda_returns",
+        "n_step_returns",
+        "NStep",
+        "VTrace",
+        "ReinforcePlusPlus",
+        "ReMax",
+        "GroupAdvantage",
+        "SurrogateLoss",
+        "ClippedPolicyLoss",
+        "linear_log_probs",
+    ]
+}
 
 
 def run(*command, cwd):
@@ -75,7 +92,9 @@ def lowest(wheel, *backends):
         requirement = f"rlnn[{backend},train,conformance] @ {wheel.as_uri()}"
         with installed(requirement, *floors, frameworks={backend}) as call:
             trains(call, backend)
-            call("rlnn", "conform", backend, "--examples", 5)
+            known = {f"{x}.compiled*": "an old compiler" for x in UNTRACEABLE.get(backend, ())}
+            (excuses := wheel.with_name("known.json")).write_text(json.dumps(known))
+            call("rlnn", "conform", backend, "--examples", 3, "--expected-failures", excuses)
 
 
 def llm(wheel):

@@ -1,5 +1,7 @@
 """The same answers compiled, vectorised, and through a kernel."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import numpy as np
