@@ -13,39 +13,33 @@ from torch import bool as boolean
 from rlnn_core.kernels.host_engine import catalogue
 
 _SMALL = 2**15
+_REALS = (float32,) * 3
+_DTYPES = {False: (*_REALS, boolean, boolean), True: (*_REALS, boolean)}
+"""By whether one tensor serves as both flags, which is then checked once."""
 
 
 def small_gae(tensors: Sequence[Any], gamma: float, lam: float) -> tuple[Tensor, Tensor] | None:
     """GAE along the last axis, or None unless all are small, plain, contiguous CPU tensors."""
-    rewards, values, next_values, terminated, truncated = tensors
+    rewards = tensors[0]
     shape, size = rewards.shape, rewards.numel()
-    if not (shape and 0 < size <= _SMALL and rewards.is_cpu) or (kernel := _kernel()) is None:
+    if not (shape and 0 < size <= _SMALL) or (kernel := _kernel()) is None:
         return None
+    addresses = []
     try:
-        dead = _address(terminated, boolean, shape)
-        addresses = (
-            _address(rewards, float32, shape),
-            _address(values, float32, shape),
-            _address(next_values, float32, shape),
-            dead,
-            dead if truncated is terminated else _address(truncated, boolean, shape),
-        )
-    except RuntimeError:  # Wrapped by torch.func, or sparse.
+        for x, dtype in zip(tensors, _DTYPES[tensors[4] is tensors[3]]):  # noqa: B905
+            if not (type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()):
+                return None
+            if (x is not rewards and x.shape != shape) or (dtype is float32 and x.is_neg()):
+                return None
+            addresses.append(x.data_ptr())
+        if len(addresses) == 4:
+            addresses.append(addresses[3])
+        advantages, returns = empty_like(rewards), empty_like(rewards)
+        addresses += (advantages.data_ptr(), returns.data_ptr())
+    except RuntimeError:  # Sparse, or otherwise without plain memory.
         return None
-    if 0 in addresses:
-        return None
-    advantages, returns = empty_like(rewards), empty_like(rewards)
-    first, second = advantages.data_ptr(), returns.data_ptr()
-    fine = (
-        first and second and kernel(*addresses, first, second, gamma, gamma * lam, shape[-1], size)
-    )
+    fine = 0 not in addresses and kernel(*addresses, gamma, gamma * lam, shape[-1], size)
     return (advantages, returns) if fine else None
-
-
-def _address(x: Any, dtype: Any, shape: Any) -> int:
-    """0 unless the kernel can read it."""
-    plain = type(x) is Tensor and x.dtype is dtype and x.shape == shape and x.is_cpu
-    return x.data_ptr() if plain and x.is_contiguous() and not x.is_neg() else 0
 
 
 @cache

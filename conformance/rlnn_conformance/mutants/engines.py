@@ -72,7 +72,7 @@ MUTANTS = (
     Mutant(
         "the kernel for small tensors takes any strides",
         "memory-layout",
-        "rlnn_torch.kernels:_address",
+        "rlnn_torch.kernels:small_gae",
         " and x.is_contiguous()",
         "",
         "gae",
@@ -81,7 +81,7 @@ MUTANTS = (
         "the kernel for small tensors drops truncated",
         "episode-boundary-leak",
         "rlnn_torch.kernels:small_gae",
-        "truncated is terminated",
+        "tensors[4] is tensors[3]",
         "True",
         "gae",
     ),
