@@ -84,6 +84,7 @@ def test_changed_words_are_noticed_on_resuming(capsys):
         ("steps = 2", "steps = 4", "line 1: steps=4 needs that many interactions, and it has 3"),
         ("steps = 2", 'data = "lost.jsonl"', "stage 2: cannot read lost.jsonl"),
         ("1, 1, 2]", "1, 2]", "stage 2: unfreeze_epoch cannot be"),
+        ("[[0, 1e-5], 1, 1, 2]", '"math:atan2"', "stage 2: unfreeze_epoch's function must take"),
         ("batch_size = 4", "batch_size = 64", "stage 1: "),
     ],
 )

@@ -12,7 +12,7 @@ from pyarrow import parquet
 from rlnn_core import DataError, GRPOConfig, RewardError, RlnnError
 from rlnn_core.text import answers, tables
 from rlnn_core.text.examples import read_examples
-from rlnn_core.text.rewards import Sample, TrainerState
+from rlnn_core.text.own_rewards import Sample, TrainerState
 from rlnn_core.text.task import Task
 
 CLEAN = [('Say "2",\nplease; é', "2"), ("3 + 4\u2028?", "7")]

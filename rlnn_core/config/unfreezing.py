@@ -1,5 +1,7 @@
 """The forms that a stage's `unfreeze_epoch` may take."""
 
+import inspect
+from contextlib import suppress
 from typing import Any
 
 from rlnn_core import checks
@@ -10,7 +12,9 @@ PHASES = ("update", "fetch", "joint", "all")
 
 def read_schedule(given: Any) -> Any:
     """An epoch, a function or its name, or four switches: each an epoch, or (epoch, rate)."""
-    if callable(given) or (isinstance(given, str) and ":" in given):
+    if callable(given):
+        return _of_an_epoch(given)
+    if isinstance(given, str) and ":" in given:
         return given
     if checks.is_number(given):
         return _epoch(given)
@@ -24,6 +28,16 @@ def read_schedule(given: Any) -> Any:
     if epochs != sorted(epochs):
         raise ConfigError(f"unfreeze_epoch's epochs must not fall, got {epochs}")
     return switches
+
+
+def _of_an_epoch(function: Any) -> Any:
+    """Only its signature is checked, as a call might change what it later returns."""
+    try:
+        with suppress(ValueError):  # It has no signature.
+            inspect.signature(function).bind(0)
+    except TypeError as error:
+        raise ConfigError(f"unfreeze_epoch's function must take just the epoch: {error}") from None
+    return function
 
 
 def _switch(given: Any) -> Any:

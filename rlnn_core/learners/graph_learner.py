@@ -25,7 +25,8 @@ from rlnn_core.runtime import Module, as_on_rank_zero
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful
 from rlnn_core.text.examples import Example
-from rlnn_core.text.rewards import RewardFunction, Scored
+from rlnn_core.text.own_rewards import RewardFunction
+from rlnn_core.text.rewards import Scored
 from rlnn_core.text.tables import Source
 
 _USUAL: dict[str, Interface] = {

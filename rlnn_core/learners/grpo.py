@@ -11,7 +11,7 @@ from rlnn_core.learners.grpo_update import GRPOUpdate
 from rlnn_core.lm.protocols import Sampler, Tokenizer
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
 from rlnn_core.runtime import Module
-from rlnn_core.text.rewards import RewardFunction
+from rlnn_core.text.own_rewards import RewardFunction
 from rlnn_core.text.tables import Source
 
 _log = logging.getLogger("rlnn")

@@ -22,8 +22,8 @@ from rlnn_core.lm.tokenizer import HubTokenizer, reply_text
 from rlnn_core.storage.files import Location, writing
 from rlnn_core.storage.state import Stateful
 from rlnn_core.text.examples import Example, Prompt, read_examples, report
+from rlnn_core.text.own_rewards import RewardFunction, TrainerState
 from rlnn_core.text.plan import Plan
-from rlnn_core.text.rewards import RewardFunction, TrainerState
 from rlnn_core.text.tables import Source
 from rlnn_core.text.task import Task
 

@@ -17,7 +17,7 @@ from rlnn_core.maths.policy_losses import ppo_policy_loss
 from rlnn_core.maths.value_losses import clipped_value_loss
 from rlnn_core.records import Estimate, Loss
 from rlnn_core.runtime import Module
-from rlnn_core.text.rewards import RewardFunction
+from rlnn_core.text.own_rewards import RewardFunction
 from rlnn_core.text.tables import Source
 
 

@@ -16,7 +16,8 @@ from rlnn_core.lm.tokenizer import HubTokenizer, reply_text
 from rlnn_core.runtime import Module, Runtime
 from rlnn_core.storage.tensors import mapped
 from rlnn_core.text.examples import Example
-from rlnn_core.text.rewards import Rewards, Sample, Scored, TrainerState
+from rlnn_core.text.own_rewards import Sample, TrainerState
+from rlnn_core.text.rewards import Rewards, Scored
 
 _SCORE = "score.weight"
 

@@ -107,14 +107,10 @@ class Collector:
         rows, limit = own_rows(actor.runtime.ranks, len(batch)), config.max_seq_len
         fresh = actor.fresh(rng, len(batch))[:, rows]
         uniform = rng.random((settings.steps, len(batch), self.stage.max_new_tokens), "f")[:, rows]
-        reward, (first, *later) = (
-            MemoryReward(self.embeddings, settings.reward),
-            zip(*batch[rows], strict=True),
-        )
-        history, start = (
-            [padded([x.joined(limit) for x in first])],
-            fresh if carried is None else carried,
-        )
+        reward = MemoryReward(self.embeddings, settings.reward)
+        first, *later = zip(*batch[rows], strict=True)
+        history = [padded([x.joined(limit) for x in first])]
+        start = fresh if carried is None else carried
         memory, before, steps = actor.opened(start, history[0], carried is None), first, []
         for step, wanted in enumerate(later, 1):
             memory = fresh if wipe and step == settings.steps else actor.write(memory, history[-1])

@@ -9,7 +9,8 @@ import numpy as np
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import DataError
 from rlnn_core.text.examples import Example, read_examples, report
-from rlnn_core.text.rewards import RewardFunction, Rewards
+from rlnn_core.text.own_rewards import RewardFunction
+from rlnn_core.text.rewards import Rewards
 from rlnn_core.text.tables import Source
 
 ADDITION = "the addition task"
