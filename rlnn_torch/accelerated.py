@@ -10,6 +10,7 @@ from rlnn_core.errors import require_extra
 
 TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def is_transformed() -> bool:
@@ -19,6 +20,7 @@ def is_transformed() -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )
 
 

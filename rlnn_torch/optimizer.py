@@ -33,7 +33,7 @@ class TorchOptimizer:
         self._named = {name: p for name, p in everything if p.requires_grad}
         self._parameters = list(self._named.values())
         self._settings = settings
-        self._moments = {k: [torch.zeros_like(p) for p in self._parameters] for k in "mv"}
+        self._moments = {k: [p.new_zeros(p.shape) for p in self._parameters] for k in "mv"}
         self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
         self._groups: dict[float, list[int]] = {}
         for index, name in enumerate(self._named):
@@ -84,15 +84,17 @@ class TorchOptimizer:
         for p in self._parameters:
             if p.grad is None:  # Unused, but it decays as on the other backends.
                 p.grad = torch.zeros_like(p)
-        gradients: Any = [p.grad for p in self._parameters]
+        gradients = [p.grad.contiguous() for p in self._parameters]  # type: ignore[union-attr]
         if self._ranks.size > 1:
             add_up(gradients)
         norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
         if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
             torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
-        columns = (self._parameters, gradients, *self._moments.values(), self._steps)
         settings = self._settings
         with torch.no_grad():
+            # The kernel reads memory in order, whatever the strides.
+            dense = [p.contiguous() for p in self._parameters]
+            columns: Any = (dense, gradients, *self._moments.values(), self._steps)
             torch._foreach_add_(self._steps, 1)
             for factor, own in self._groups.items():
                 weights, slopes, first, second, steps = ([x[i] for i in own] for x in columns)
@@ -111,6 +113,9 @@ class TorchOptimizer:
                     amsgrad=False,
                     maximize=False,
                 )
+            for p, stepped in zip(self._parameters, dense, strict=True):
+                if stepped is not p:
+                    p.copy_(stepped)
         self._forget_gradients()
         return norm
 

@@ -89,3 +89,20 @@ def test_an_observation_outside_its_space_is_refused(wrong):
 
     with pytest.raises(EnvError, match="but its space is Box"):
         make_vector_env(make, 2).reset(seed=0)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (lambda x, reward: (None, reward, True), "but its space is Box"),
+        (lambda x, reward: (x[:2], reward, True), r"of shape \(2,\)"),
+        (lambda x, reward: (x[:2], reward, False), "mixed shapes"),
+        (lambda x, reward: (x, [reward] * 2, False), "reward must be one number"),
+    ],
+)
+def test_one_copys_malformed_step_is_refused(wrong, message):
+    envs = make_vector_env("CartPole-v1", 2)
+    first = envs.reset(seed=0)[0][0]
+    envs.envs[0].step = lambda _: (*wrong(first, 1.0), False, {})
+    with pytest.raises(EnvError, match=message):
+        envs.step([0, 0])

@@ -250,6 +250,18 @@ def test_stages_end_on_a_threshold_on_patience_or_when_a_listener_says():
     assert (events.count("stage_end"), agent.learn().steps) == (4, 7)
 
 
+def test_ending_a_stage_that_has_just_ended_spares_the_next():
+    stages, agent = [], make({**STILL, "stages": [{"epochs": 1}, {"epochs": 3}]})
+
+    def end_the_first(agent, record):
+        stages.append(record["stage"])
+        if record["stage"] == 1:
+            agent.end_stage()
+
+    agent.learn(callbacks=[end_the_first])
+    assert stages == [1, 2, 2, 2]
+
+
 def test_the_warm_start_teaches_the_answers_and_fixes_the_rewards_embedding():
     agent = make({"warm_start_epochs": 60, "warm_start_lr": 0.02, "eval_data": "rows"})
     before = agent.reward_embeddings

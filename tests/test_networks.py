@@ -154,3 +154,21 @@ def test_mlx_modules_as_people_write_them():
     module.unfreeze().layers[2].weight = module.layers[0].weight
     with pytest.raises(ValueError, match="would train apart"):
         rlnn_mlx.QFunction(module)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:3, :4], lambda x: x[:4, :3].T])
+def test_a_torch_weight_trains_alike_in_any_layout(view):
+    import torch
+
+    import rlnn_torch as rl
+
+    whole = torch.randn(8, 8, generator=torch.Generator().manual_seed(0))
+    before, observations, layers = whole.clone(), whole[:6, :4].clone(), []
+    for weight in (view(whole).contiguous(), view(whole)):
+        layers.append(layer := torch.nn.Linear(4, 3, bias=False))
+        layer.weight = torch.nn.Parameter(weight)
+        network = rl.QFunction(layer, learning_rate=0.1)
+        for _ in range(3):
+            network.td_step(observations, torch.arange(6) % 3, torch.ones(6))
+    torch.testing.assert_close(layers[1].weight, layers[0].weight)
+    assert (whole != before).sum() == (view(whole) != view(before)).sum() == 12

@@ -35,6 +35,18 @@ def test_the_advantages_are_sb3s_own(kind):
     np.testing.assert_allclose(ours.returns, stock.returns, atol=1e-5, rtol=0)
 
 
+def test_gamma_and_lambda_may_change_between_rollouts():
+    def annealed(**options):
+        model = PPO("MlpPolicy", short_episodes(False), n_steps=64, seed=0, **options)
+        model.gamma = model.rollout_buffer.gamma = model.rollout_buffer.gae_lambda = 0.5
+        return model.learn(1).rollout_buffer.advantages
+
+    ours = {"rollout_buffer_class": RolloutBuffer}
+    np.testing.assert_allclose(annealed(**ours), annealed(), atol=1e-5, rtol=0)
+    with pytest.raises(rl.ArgumentValueError, match=r"with gamma=0\.5"):
+        annealed(**ours, rollout_buffer_kwargs={"estimator": rl.GAE()})
+
+
 def test_it_learns_cartpole_with_another_estimator_and_loads_again(tmp_path):
     buffer = {"rollout_buffer_class": RolloutBuffer}
     buffer["rollout_buffer_kwargs"] = {"estimator": rl.NStep(16, gamma=0.98)}
@@ -53,6 +65,7 @@ def test_it_learns_cartpole_with_another_estimator_and_loads_again(tmp_path):
         (rl.ReinforcePlusPlus(), "across episodes"),
         (rl.GAE(0.9), "gamma=0.9"),
         (rl.GAE, "an instance"),
+        (rl.gae, "an instance"),
         (rlnn_jax.GAE(), "from rlnn_torch"),
     ],
 )

@@ -148,7 +148,8 @@ def test_gae_under_jit_takes_the_kernel_but_exports_without_it():
 def test_no_kernel_goes_behind_a_torch_transform(fn):
     x, other = torch.randn(2, 3, 9, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(torch.func.functionalize(fn)(x), fn(x))
-    torch.testing.assert_close(make_fx(lambda x: fn(x))(other)(x), fn(x))
+    for early in (False, True):
+        torch.testing.assert_close(make_fx(lambda x: fn(x), pre_dispatch=early)(other)(x), fn(x))
     torch.testing.assert_close(torch.func.grad(lambda w: (fn(x) * w).sum())(other), fn(x))
 
 

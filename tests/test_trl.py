@@ -134,6 +134,11 @@ def test_what_cannot_work_is_refused(build, monkeypatch):
         GRPOTrainer("no-such-model", estimator=rl.TokenGAE())
     with pytest.raises(rl.ArgumentValueError, match="set the weight in beta"):
         build(GRPOTrainer, policy_loss=rl.SurrogateLoss(kl_coef=0.1))
+    with pytest.raises(rl.ArgumentTypeError, match="top_entropy_quantile weights each token"):
+        build(GRPOTrainer, {"top_entropy_quantile": 0.5}, policy_loss=plain_loss)
+    for slip in ({"policy_loss": rl.ppo_policy_loss}, {"estimator": rl.group_advantages}):
+        with pytest.raises(rl.ArgumentTypeError, match="must be an instance"):
+            build(GRPOTrainer, **slip)
     with pytest.warns(UserWarning, match="epsilon has no effect"):
         build(GRPOTrainer, {"epsilon": 0.3}, **LIKE_TRL)
     with pytest.warns(UserWarning, match="'k3' replaces TRL's 'k3_ratio'"):

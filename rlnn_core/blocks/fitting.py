@@ -1,17 +1,19 @@
 """Fitting a user's estimator and policy loss to a trainer: rlnn's own, or an adapter's host."""
 
 import dataclasses
+import inspect
 from collections.abc import Collection
 from typing import Any
 
 from rlnn_core.arrays import Array
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
+from rlnn_core.maths.policy_losses import policy_loss
 from rlnn_core.maths.reductions import loss_denominator
 from rlnn_core.protocols import PolicyLoss
 
 
 def require_fields_of(estimator: object, trainer: str, fields: Collection[str]) -> None:
-    if isinstance(estimator, type) or not callable(estimator):
+    if isinstance(estimator, type) or not callable(estimator) or _is_maths(estimator):
         raise ArgumentTypeError(f"estimator must be an instance, such as GAE(), got {estimator!r}")
     if missing := [x for x in getattr(estimator, "requires", ()) if x not in fields]:
         raise ArgumentValueError(
@@ -22,7 +24,8 @@ def require_fields_of(estimator: object, trainer: str, fields: Collection[str]) 
 
 def per_token(loss: Any, kl_setting: str, *, kl_coef: float = 0.0) -> Any:
     """`loss`, taking an advantage for each token, and leaving the KL term to the trainer."""
-    if isinstance(loss, type) or not isinstance(loss, PolicyLoss):
+    gives_array = _is_maths(loss) and loss is not policy_loss
+    if isinstance(loss, type) or not isinstance(loss, PolicyLoss) or gives_array:
         raise ArgumentTypeError(
             f"policy_loss must be an instance, such as ClippedPolicyLoss(), got {loss!r}"
         )
@@ -48,3 +51,8 @@ def reduction_of(loss: object) -> Any:
 def divisor(mask: Array, reduce: Any) -> Any:
     """What a loss with this reduction divides by, so that a part of a batch can be rescaled."""
     return 1 if reduce == "sum" else loss_denominator(mask, reduce=reduce)
+
+
+def _is_maths(block: object) -> bool:
+    """Whether it is one of rlnn's functions of arrays, which is easily taken for its class."""
+    return inspect.isfunction(block) and block.__module__.startswith("rlnn_core.maths.")

@@ -36,13 +36,14 @@ class Copies(VectorEnv[Any, Any, Any]):
             observation, reward, terminated, truncated, _ = env.step(action)
             if terminated or truncated:
                 # A copy, as an environment may write its next observation over this one.
-                finals[copy], observation = np.array(observation), env.reset()[0]
+                finals[copy], observation = self._stacked([observation])[0], env.reset()[0]
             steps.append((observation, reward, terminated, truncated))
-        observations, rewards, *flags = zip(*steps, strict=True)
-        columns = np.array(rewards, float), *(np.array(flag, bool) for flag in flags)
+        observations, rewards, terminated, truncated = zip(*steps, strict=True)
         return (
             self._stacked(observations),
-            *(x.reshape(self.num_envs) for x in columns),
+            self._one_each("reward", rewards, float),
+            self._one_each("terminated", terminated, bool),
+            self._one_each("truncated", truncated, bool),
             {"final_obs": finals},
         )
 
@@ -50,9 +51,20 @@ class Copies(VectorEnv[Any, Any, Any]):
         for env in self.envs:
             env.close()
 
+    def _one_each(self, name: str, values: Sequence[Any], dtype: type) -> Any:
+        try:
+            return np.array(values, dtype).reshape(self.num_envs)
+        except (ValueError, TypeError):
+            raise EnvError(f"each copy's {name} must be one number, got {values!r:.200}") from None
+
     def _stacked(self, observations: Sequence[Any]) -> Any:
         space: Any = self.single_observation_space
-        stacked = np.array(observations)
+        try:
+            stacked = np.array(observations)
+        except ValueError:
+            raise EnvError(
+                f"the environment gave observations of mixed shapes, but its space is {space}"
+            ) from None
         if stacked.shape[1:] != space.shape or not np.can_cast(
             stacked.dtype, space.dtype, "same_kind"
         ):

@@ -102,7 +102,9 @@ class MRL(Learner):
         return self
 
     def end_stage(self) -> None:
-        """Have the stage end with this epoch. A listener may call it."""
+        """End the stage after this epoch, or between epochs after the next. A stage that has not
+        begun is left alone. A listener may call it.
+        """
         self._ends_stage = True
 
     def warm_start(self) -> dict[str, float]:
@@ -127,6 +129,7 @@ class MRL(Learner):
         """One epoch of the current stage. Returns its record."""
         self.warm_start()
         progress = self._progress
+        self._ends_stage &= progress.epoch > 0
         stage = self._curriculum.stages[progress.stage]
         settings, collector = stage.settings, self._collector(stage)
         phase = phase_at(settings.unfreeze_epoch, progress.epoch, Phase(*progress.phase))
@@ -165,9 +168,9 @@ class MRL(Learner):
     def reply(self, history: Sequence[tuple[str, str]], query: str) -> str:
         """The greedy answer, after each (query, answer) of `history` is written to the memory."""
         actor, limit = self._actor, self.config.max_seq_len
-        whole = Conversation(
-            turns_of([*checks.sequence("history", history), (query, "-")]), "history"
-        )
+        if not isinstance(history, list | tuple):
+            raise ArgumentTypeError(f"history must be a list of (query, answer), got {history!r}")
+        whole = Conversation(turns_of([*history, (query, "-")]), "history")
         *past, last = tokenized([whole], self.tokenizer, len(whole.turns), limit)[0]
         memory = actor.fresh(self._rng(_EVALUATING), 1)
         for index, turn in enumerate(padded([x.joined(limit)]) for x in past):

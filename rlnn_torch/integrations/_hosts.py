@@ -1,5 +1,6 @@
 """What the adapters share: an outcome's advantages, and a micro-batch's part of a loss."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from rlnn_core.blocks import fitting
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.maths.whitening import whiten
+from rlnn_core.networks.outputs import require_loss
 from rlnn_core.records import Loss, Trajectory
 from rlnn_torch.engine import ENGINE
 
@@ -20,6 +22,16 @@ def require_estimator(estimator: object, host: str, fields: Collection[str]) -> 
 def require_torch(name: str, block: object) -> None:
     if (engine := getattr(block, "engine", ENGINE)).name != ENGINE.name:
         raise ArgumentTypeError(f"{name} is the {engine.name} backend's; take it from rlnn_torch")
+
+
+def require_weights(loss: Any, setting: str) -> None:
+    called = loss.forward if isinstance(loss, torch.nn.Module) else loss
+    try:
+        inspect.signature(called).bind_partial(weights=None)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"{setting} weights each token, so policy_loss must take weights="
+        ) from None
 
 
 def outcome_advantages(
@@ -46,7 +58,8 @@ def share_of(
     loss: Any, arrays: tuple[torch.Tensor, ...], weights: torch.Tensor | None, denominator: Any
 ) -> Loss[torch.Tensor]:
     """The loss of the protocol's four `arrays`, over the whole batch's `denominator` if given."""
-    result: Loss[torch.Tensor] = loss(*arrays, **({} if weights is None else {"weights": weights}))
+    options = {} if weights is None else {"weights": weights}
+    result = require_loss("policy_loss", loss(*arrays, **options))
     if denominator is None:
         return result
     own = fitting.divisor(arrays[3], fitting.reduction_of(loss))

@@ -29,16 +29,25 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
         if as_dict and not isinstance(self, buffers.DictRolloutBuffer):
             raise ArgumentValueError("dict observations need rlnn's DictRolloutBuffer")
         super().__init__(*args, **kwargs)
-        self.estimator = GAE(self.gamma, self.gae_lambda) if estimator is None else estimator
-        require_estimator(self.estimator, "Stable-Baselines3", _FIELDS)
-        name = type(self.estimator).__name__
-        if "terminated" not in getattr(self.estimator, "requires", ()):
-            raise ArgumentValueError(f"{name} reads no terminated, so it would run across episodes")
+        self.estimator = estimator
+        if estimator is not None:
+            require_estimator(estimator, "Stable-Baselines3", _FIELDS)
+            if "terminated" not in getattr(estimator, "requires", ()):
+                raise ArgumentValueError(
+                    f"{type(estimator).__name__} reads no terminated, so would run across episodes"
+                )
+        self._current()
+
+    def _current(self) -> AdvantageEstimator:
+        """A callback may change the buffer's γ and λ between rollouts."""
+        if self.estimator is None:
+            return GAE(self.gamma, self.gae_lambda)
         if (gamma := getattr(self.estimator, "gamma", self.gamma)) != self.gamma:
             raise ArgumentValueError(
-                f"{name} has gamma={gamma}, but the model bootstraps time limits with "
-                f"gamma={self.gamma}; make them equal"
+                f"{type(self.estimator).__name__} has gamma={gamma}, but the model bootstraps "
+                f"time limits with gamma={self.gamma}; make them equal"
             )
+        return self.estimator
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Any) -> None:
         # SB3 has already added a time limit's bootstrap to its reward, so every end terminates.
@@ -48,7 +57,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
         )
         columns = (self.rewards, self.values, successors, ended, np.zeros_like(ended))
         rewards, *rest = (torch.from_numpy(x).T for x in columns)
-        estimate = self.estimator(Trajectory(rewards, **dict(zip(_FIELDS, rest, strict=True))))  # type: ignore[arg-type]
+        estimate = self._current()(Trajectory(rewards, **dict(zip(_FIELDS, rest, strict=True))))  # type: ignore[arg-type]
         self.advantages, self.returns = (np.ascontiguousarray(x.numpy().T) for x in estimate)
 
 

@@ -73,6 +73,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._loss = fitting.per_token(self.policy_loss, "beta", kl_coef=self.beta)
         if self.use_adaptive_entropy:
             raise ArgumentValueError("use_adaptive_entropy is part of TRL's own loss; drop one")
+        weighting = {
+            "top_entropy_quantile": self.top_entropy_quantile < 1,
+            "off_policy_mask_threshold": self.off_policy_mask_threshold is not None,
+            "vllm_importance_sampling_correction": self._corrects_for_vllm(),
+        }
+        for setting in filter(weighting.get, weighting):
+            _hosts.require_weights(self._loss, setting)
         theirs = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
         self._kl_estimator: Any = getattr(self._loss, "kl_estimator", theirs)
         if self.beta != 0 and self._kl_estimator != theirs:
@@ -174,7 +181,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         factors = [] if uncertain is None else [uncertain.float()]
         if (limit := self.off_policy_mask_threshold) is not None:
             factors.append(self.get_off_policy_mask(advantages, log_probs, sampled, mask, limit))
-        if self.use_vllm and self.vllm_importance_sampling_correction:
+        if self._corrects_for_vllm():
             level, _, outside = self.vllm_importance_sampling_mode.partition("_")
             high = self.vllm_importance_sampling_clip_max
             corrected = sampler_weights(
@@ -188,6 +195,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             )
             factors.append(corrected.weights)
         return math.prod(factors, start=torch.ones_like(old)) if factors else None
+
+    def _corrects_for_vllm(self) -> bool:
+        return bool(self.use_vllm and self.vllm_importance_sampling_correction)
 
     def _kl(self, loss: Any, log_probs: Any, old: Any, reference: Any, mask: Any) -> Any:
         estimator = self._kl_estimator

@@ -97,6 +97,8 @@ def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None
                 f"{loss!r} has no reduce setting, so it cannot follow {mode!r}"
             )
         arrays = (log_prob, old_log_prob, advantages, response_mask)
+        if rollout_is_weights is not None:
+            _hosts.require_weights(loss, "rollout_is_weights")
         value, metrics = _hosts.share_of(
             loss, arrays, rollout_is_weights, _denominator(mode, batch)
         )
