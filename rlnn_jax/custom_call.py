@@ -15,6 +15,7 @@ from jax.interpreters import batching, mlir
 
 from rlnn_core.kernels.host_engine import catalogue
 from rlnn_core.maths.advantages import gae
+from rlnn_jax.xp import is_whole
 
 _TARGET = "rlnn_gae"
 _NEWEST_TESTED = (0, 10)
@@ -29,15 +30,10 @@ def traced_gae(arrays: Sequence[Any], gamma: float, lam: float) -> Sequence[jax.
         return None
     if not shape or 0 in shape or jax.__version_info__[:2] > _NEWEST_TESTED:
         return None
-    if not all(map(_is_whole, arrays)):
+    if not all(map(is_whole, arrays)):  # This primitive has no rule for their types.
         return None
     outputs: Sequence[jax.Array] = _staged(*map(jax.lax.stop_gradient, arrays), gamma, lam)
     return outputs
-
-
-def _is_whole(array: jax.Array) -> bool:
-    """False inside `shard_map` and under explicit sharding, whose types this primitive lacks."""
-    return bool(jax.typeof(array).sharding.mesh.empty)
 
 
 @partial(jax.jit, static_argnums=(5, 6))

@@ -18,6 +18,7 @@ from rlnn_core.registry import register_backend
 from rlnn_core.runtime import Runtime
 from rlnn_core.tiles import Head
 from rlnn_core.value_checks import SWITCH
+from rlnn_jax import xp as jax_xp
 from rlnn_jax.custom_call import traced_gae
 from rlnn_jax.scans import native_reverse_scan
 from rlnn_jax.vocabulary import linear_scores
@@ -27,7 +28,7 @@ _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_s
 
 class JaxEngine(HostKernelEngine):
     name = "jax"
-    xp = jnp
+    xp = jax_xp
 
     def owns(self, value: object) -> bool:
         return isinstance(value, jax.Array)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -16,6 +17,8 @@ from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.variables import named, placed_like
 
+_MOST_JOINED = 2**15
+
 
 class JaxOptimizer(nnx.Module):
     def __init__(
@@ -29,8 +32,12 @@ class JaxOptimizer(nnx.Module):
         self.modules = nnx.List(modules)
         self.settings = settings
         self.factors = tuple(rate_factor(rate_factors, x) for x in named(self.modules, nnx.Param))
+        values = self._values()
+        alike = len({x.dtype for x in values}) == 1
+        self.joins = alike and sum(x.size for x in values) <= _MOST_JOINED
         # Committed from the start, as a step's outputs are, or the second step would recompile.
-        self.adam_state = nnx.OptState(jax.device_put(self._adam(0.0).init(self._values()), device))
+        start = self._adam(0.0).init(self._joined(values))
+        self.adam_state = nnx.OptState(jax.device_put(start, device))
         self.sums = nnx.OptState(self._zeros() if accumulates else [])
 
     def minimize(
@@ -56,12 +63,15 @@ class JaxOptimizer(nnx.Module):
 
     def moments(self) -> dict[str, HostArray]:
         adam, *_ = self.adam_state.get_value()
+        names = named(self.modules, nnx.Param)
         return {
             "steps": np.array(adam.count, np.int64),
             **{
-                f"{name}.{moment}": ENGINE.to_numpy(value)
+                f"{name}.{moment}": value
                 for moment, values in (("m", adam.mu), ("v", adam.nu))
-                for name, value in zip(named(self.modules, nnx.Param), values, strict=True)
+                for name, value in zip(
+                    names, self._parted(list(map(ENGINE.to_numpy, values))), strict=True
+                )
             },
         }
 
@@ -70,8 +80,8 @@ class JaxOptimizer(nnx.Module):
         names = named(self.modules, nnx.Param)
         stored = adam._replace(
             count=moments["steps"],
-            mu=[moments[f"{name}.m"] for name in names],
-            nu=[moments[f"{name}.v"] for name in names],
+            mu=self._joined([moments[f"{name}.m"] for name in names], np),
+            nu=self._joined([moments[f"{name}.v"] for name in names], np),
         )
         self.adam_state.set_value((jax.tree.map(placed_like, stored, adam), *rest))
 
@@ -92,18 +102,34 @@ class JaxOptimizer(nnx.Module):
         return loss, gradients
 
     def _apply(self, gradients: list[jax.Array], learning_rate: jax.Array, max_norm: Any) -> Array:
-        values, norm = self._values(), optax.tree.norm(gradients)
+        values, gradients = self._values(), self._joined(gradients)
+        norm = optax.tree.norm(gradients)
         if not isinstance(max_norm, float) or max_norm < math.inf:
             gradients = optax.tree.scale(jnp.minimum(max_norm / (norm + CLIP_EPS), 1.0), gradients)
         before = self.adam_state.get_value()
         rate = learning_rate * rounding_factor(jnp, self.settings, before[0].count + 1)
-        updates, adam_state = self._adam(rate).update(gradients, before, values)
+        updates, adam_state = self._adam(rate).update(gradients, before, self._joined(values))
         self.adam_state.set_value(adam_state)
-        updates = [x if f == 1 else x * f for x, f in zip(updates, self.factors, strict=True)]
+        factors = zip(self._parted(updates), self.factors, strict=True)
+        updates = [x if factor == 1 else x * factor for x, factor in factors]
         parameters = named(self.modules, nnx.Param).values()
         for parameter, value in zip(parameters, optax.apply_updates(values, updates), strict=True):
             parameter.set_value(value)
         return norm
+
+    def _joined(self, arrays: list[Any], xp: Any = jnp) -> list[Any]:
+        """A small network steps as one vector, since XLA compiles five kernels for each array."""
+        return [xp.concatenate([x.ravel() for x in arrays])] if self.joins else arrays
+
+    def _parted(self, arrays: list[Any]) -> list[Any]:
+        if not self.joins:
+            return arrays
+        values = self._values()
+        ends = accumulate(x.size for x in values)
+        return [
+            arrays[0][end - x.size : end].reshape(x.shape)
+            for x, end in zip(values, ends, strict=True)
+        ]
 
     def _zeros(self) -> list[jax.Array]:
         return [jnp.zeros_like(value) for value in self._values()]

@@ -52,7 +52,7 @@ class Collector:
         return self.normalizer(encoded)
 
     def require_finite(self, what: str, values: HostArray) -> HostArray:
-        if not np.isfinite(values).all():
+        if np.count_nonzero(np.isfinite(values)) < values.size:  # A third of the time of all().
             copy = np.argwhere(~np.isfinite(values))[0, 0]
             raise DivergedError(
                 f"copy {copy} of the environment gave a non-finite {what} at step {self.steps}"
@@ -81,7 +81,7 @@ class Collector:
         self._ended = ended = np.logical_or(terminated, truncated)
         self._running_returns += rewards if real is None else np.where(real, rewards, 0)
         rewards = self.require_finite("reward", np.array(rewards, np.float32))
-        if ended.any():
+        if np.count_nonzero(ended):
             self._episode_returns += self._running_returns[ended].tolist()
             self._running_returns[ended] = 0
             if self._mode is AutoresetMode.SAME_STEP:

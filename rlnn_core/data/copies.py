@@ -65,9 +65,8 @@ class Copies(VectorEnv[Any, Any, Any]):
             raise EnvError(
                 f"the environment gave observations of mixed shapes, but its space is {space}"
             ) from None
-        if stacked.shape[1:] != space.shape or not np.can_cast(
-            stacked.dtype, space.dtype, "same_kind"
-        ):
+        fits = stacked.dtype == space.dtype or np.can_cast(stacked.dtype, space.dtype, "same_kind")
+        if stacked.shape[1:] != space.shape or not fits:
             raise EnvError(
                 f"the environment gave an observation of shape {stacked.shape[1:]} and dtype "
                 f"{stacked.dtype}, but its space is {space}"

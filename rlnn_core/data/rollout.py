@@ -41,8 +41,13 @@ class Transitions(NamedTuple):
 
 def along_time(steps: Sequence[Rollout]) -> Rollout:
     """Single steps, which have no time axis, as one rollout."""
-    columns: list[Any] = [
-        None if column[0] is None else np.stack(column, axis=1)
-        for column in zip(*steps, strict=True)
-    ]
+    columns: list[Any] = [None if x[0] is None else _stacked(x) for x in zip(*steps, strict=True)]
     return Rollout(*columns)
+
+
+def _stacked(column: Sequence[HostArray]) -> HostArray:
+    """`np.stack(column, axis=1)`, without its Python for each array."""
+    copies, *rest = column[0].shape
+    if not rest:
+        return np.ascontiguousarray(np.array(column).T)
+    return np.concatenate(column, axis=1).reshape(copies, len(column), *rest)

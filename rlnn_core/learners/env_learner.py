@@ -292,6 +292,6 @@ class EnvLearner(Learner):
     def _sane(self, chosen: HostArray) -> HostArray:
         """A policy's actions. Weights that have diverged give NaN, or −1 for a choice."""
         discrete = self._collector.decode.discrete
-        if (chosen < 0).any() if discrete else not np.isfinite(chosen).all():
+        if np.count_nonzero(chosen < 0 if discrete else ~np.isfinite(chosen)):
             self._require_finite({"the policy's output": math.nan})
         return chosen
