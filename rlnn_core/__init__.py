@@ -1,5 +1,7 @@
 """rlnn's maths and protocols, for any backend's arrays. Importing this loads no framework."""
 
+import typing as _typing
+
 from rlnn_core.api import *
 from rlnn_core.engine import BaseEngine, Engine
 from rlnn_core.networks.protocols import (
@@ -9,9 +11,15 @@ from rlnn_core.networks.protocols import (
     QFunction,
     StochasticPolicy,
 )
+from rlnn_core.on_demand import module_hooks as _module_hooks
 from rlnn_core.protocols import EntropyTuner
 from rlnn_core.registry import installed_backends, load_backend, register_backend
 from rlnn_core.runtime import Optimizer, Runtime
+
+if _typing.TYPE_CHECKING:
+    from rlnn_core.learner_api import *
+else:
+    __getattr__, __dir__ = _module_hooks(globals(), "rlnn_core.learner_api")
 
 __all__ = [
     "CISPO",

@@ -2,11 +2,6 @@
 
 from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
-from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
-from rlnn_core.config.language import LanguageConfig, LoRAConfig
-from rlnn_core.config.memory_reward import MemoryRewardConfig
-from rlnn_core.config.mrl import MemoryModelConfig, MRLConfig, MRLStage
-from rlnn_core.config.token_ppo import TokenPPOConfig
 from rlnn_core.data.rollout import Rollout, Transitions
 from rlnn_core.errors import (
     ArgumentTypeError,
@@ -28,7 +23,6 @@ from rlnn_core.errors import (
     TracingError,
     WorkerError,
 )
-from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
 from rlnn_core.lm.protocols import Completions, LanguageModel, Sampler, Sampling, Tokenizer
 from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss, td3_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
@@ -80,7 +74,6 @@ from rlnn_core.maths.value_losses import clipped_value_loss, huber_value_loss, s
 from rlnn_core.maths.vtrace import vtrace
 from rlnn_core.maths.whitening import whiten
 from rlnn_core.memory.protocols import MemoryCritic, MemoryModel, TurnMarkers, TurnTokenizer
-from rlnn_core.memory.reward import MemoryReward, RewardMode, RewardTerms
 from rlnn_core.networks.protocols import Evaluation, PPOStepConfig, Sample, TDStep
 from rlnn_core.presets import Preset, preset
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
@@ -102,57 +95,41 @@ __all__ = [
     "CoefficientState",
     "Completions",
     "ConfigError",
-    "DQNConfig",
     "DataError",
     "DivergedError",
-    "EntropyFilterConfig",
     "EntropyTunerState",
     "EnvError",
     "Estimate",
     "Evaluation",
-    "GRPOConfig",
     "Gaussian",
     "GraphError",
     "GroupSignal",
-    "LanguageConfig",
     "LanguageModel",
-    "LoRAConfig",
     "LogRatioClip",
     "Loss",
-    "MRLConfig",
-    "MRLStage",
     "MemoryCritic",
     "MemoryModel",
-    "MemoryModelConfig",
-    "MemoryReward",
-    "MemoryRewardConfig",
     "MissingExtraError",
     "MixedBackendsError",
     "ModelError",
-    "PPOConfig",
     "PPOStepConfig",
     "PolicyLoss",
     "Preset",
     "RatioClip",
     "Reinforce",
     "RewardError",
-    "RewardMode",
-    "RewardTerms",
     "RlnnError",
     "Rollout",
     "RunFolderError",
-    "SACConfig",
     "Sample",
     "Sampler",
     "SamplerWeights",
     "Sampling",
     "ShapeError",
     "SquashedSample",
-    "TD3Config",
     "TDStep",
     "TanhGaussian",
     "TensorData",
-    "TokenPPOConfig",
     "TokenScores",
     "Tokenizer",
     "TracingError",

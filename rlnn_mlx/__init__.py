@@ -7,6 +7,7 @@ from rlnn_core.errors import require_extra as _require_extra
 _require_extra("mlx", "mlx")
 
 from rlnn_core.api import *
+from rlnn_core.on_demand import module_hooks as _module_hooks
 from rlnn_mlx.bindings import (
     GAE,
     ActorCritic,
@@ -38,20 +39,10 @@ from rlnn_mlx.bindings import (
 from rlnn_mlx.engine import ENGINE
 
 if _typing.TYPE_CHECKING:
+    from rlnn_core.learner_api import *
     from rlnn_mlx.learners import DQN, GRPO, MRL, PPO, SAC, TD3, GraphLearner, TokenPPO
 else:
-
-    def __getattr__(name):
-        """The learners load on first use: they take half as long again as all the rest."""
-        if name not in __all__:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from rlnn_mlx import learners
-
-        return getattr(learners, name)
-
-    def __dir__():
-        return sorted({*globals(), *__all__})
-
+    __getattr__, __dir__ = _module_hooks(globals(), "rlnn_core.learner_api", "rlnn_mlx.learners")
 
 __all__ = [
     "CISPO",

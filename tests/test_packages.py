@@ -17,7 +17,7 @@ from rlnn_conformance.blocks import BLOCKS
 from rlnn_conformance.compare import expect_outputs
 from rlnn_conformance.specs import SPECS
 from rlnn_conformance.strategies import UniformDraw
-from rlnn_core import api, registry
+from rlnn_core import api, learner_api, registry
 
 
 def python(script):
@@ -56,7 +56,7 @@ def test_the_core_finds_the_backend_of_an_array():
 def test_backends_export_the_same_names(rl):
     assert rl.__all__ == rlnn_torch.__all__
     assert all(hasattr(rl, name) for name in rl.__all__)
-    assert set(api.__all__) <= set(rl.__all__) & set(rlnn_core.__all__)
+    assert {*api.__all__, *learner_api.__all__} <= set(rl.__all__) & set(rlnn_core.__all__)
 
 
 def test_each_backend_meets_the_protocols(rl):

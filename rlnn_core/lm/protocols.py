@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from rlnn_core.arrays import Array, HostArray
-from rlnn_core.config.language import LoRAConfig
+
+if TYPE_CHECKING:
+    from rlnn_core.config.language import LoRAConfig
 
 
 @runtime_checkable
