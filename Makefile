@@ -4,7 +4,7 @@ export DEVICE ?= cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-verl test-installs test-lowest lint bench audit
+.PHONY: run test test-verl test-installs test-lowest test-gpu lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
@@ -22,13 +22,19 @@ test-installs:
 test-lowest:
 	$(PYTHON) tests/apart/installs.py lowest
 
+# This and `make bench DEVICE=cuda` need CUDA builds of Torch and JAX in the environment.
+test-gpu: $(VENV)/.dev
+	$(BIN)/rlnn conform torch --device cuda
+	$(BIN)/rlnn conform jax --device cuda
+	XLA_PYTHON_CLIENT_PREALLOCATE=false DEVICE=cuda $(BIN)/pytest --quiet --noconftest tests/apart/test_gpu.py
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# DEVICE=cuda runs those that can use a GPU on it.
+ifeq ($(DEVICE),cpu)
 bench: $(VENV)/.bench $(VENV)-verl/.ready
 	$(BIN)/python benchmarks/gae.py
 	$(BIN)/python benchmarks/estimators.py
@@ -38,6 +44,12 @@ bench: $(VENV)/.bench $(VENV)-verl/.ready
 	$(BIN)/python benchmarks/classic_control.py sac
 	$(BIN)/python benchmarks/grpo_update.py
 	$(BIN)/python benchmarks/startup.py
+else
+bench: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+bench: $(VENV)/.bench
+	$(BIN)/python benchmarks/gpu_gae.py
+	$(BIN)/python benchmarks/gpu_loss.py
+endif
 
 audit: $(VENV)/.bench
 	$(BIN)/python examples/audit_peers.py

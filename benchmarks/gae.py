@@ -10,7 +10,7 @@ import rlox
 import torch
 from timing import ratio
 from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
-from workloads import GAMMA, LAM, ON_CPU, SHAPES, agreeing_times, for_jax, for_torch, rollout
+from workloads import GAMMA, LAM, SHAPES, agreeing_times, for_jax, for_torch, rollout
 
 from rlnn_core import TensorData, gae
 
@@ -82,7 +82,7 @@ def main():
     print(f"\n| Shape | {' | '.join(titles)} |\n|{'---|' * 6}")
     medians = []
     for shape, (times, slow) in results.items():
-        best = min((times[name] for name in ("rlox", "rlax")[not ON_CPU :]), key=np.median)
+        best = min(times["rlox"], times["rlax"], key=np.median)
         pairs = [(best, times["Torch"]), (best, times["TensorData"]), (times["rlax"], times["jit"])]
         pairs += [(slow["MLX loop"], slow["MLX"]), (slow["TorchRL"], slow["Torch"])]
         print(f"| {shape} | {' | '.join(ratio(*pair) for pair in pairs)} |")

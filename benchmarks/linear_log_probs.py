@@ -14,15 +14,16 @@ from importlib import import_module
 from pathlib import Path
 
 import numpy as np
-from commands import DEVICE, environment
+from commands import environment
 from timing import ratio
 
-TOKENS, HIDDEN, VOCABULARY = 2048, 576, 49_152 if DEVICE == "cpu" else 150_000
+TOKENS, HIDDEN, VOCABULARY = 2048, 576, 49_152
 GRADIENTS = 4 * HIDDEN * (TOKENS + VOCABULARY)
 ROUNDS = 3
 WAYS = {
     "TRL": ("torch", "TRL"),
     "TRL, with no gradient for the entropy": ("torch", "TRL, held"),
+    "TRL's fused head": ("torch", "TRL, fused"),
     "torch": ("torch", "sliced"),
     "torch, half padding": ("torch", "half"),
     "jax": ("jax", "sliced"),
@@ -40,16 +41,20 @@ def resident(field):
 def prepared(backend, way):
     """A function that takes both gradients and waits for them."""
     rl, rng = import_module(f"rlnn_{backend}"), np.random.default_rng(0)
-    place = rl.ENGINE.runtime("cpu" if backend == "mlx" else DEVICE).asarray
+    place = rl.ENGINE.runtime("cpu").asarray
     hidden = place(rng.standard_normal((TOKENS, HIDDEN), "f"))
     weight = place(rng.standard_normal((VOCABULARY, HIDDEN), "f") / 24)
     ids = place(rng.integers(VOCABULARY, size=TOKENS))
     mask = place(np.arange(TOKENS) % 256 < 128) if way == "half" else None
     trl = import_module("trl.trainer.utils") if way.startswith("TRL") else None
+    fused = trl and import_module("trl.kernels.chunked_logprob").ChunkedLogProbFunction
 
     def loss(hidden, weight, ids, mask):
         if trl is None:
             log_probs, entropy = rl.linear_log_probs(hidden, weight, ids, mask, entropy=True)
+        elif way == "TRL, fused":
+            settings = 1.0, trl._CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, ("entropy",)
+            log_probs, entropy, *_ = fused.apply(hidden, weight, None, ids, *settings)
         else:
             logits = hidden @ weight.T
             log_probs, entropy = (
@@ -82,14 +87,12 @@ def prepared(backend, way):
 
 def measure(backend, way):
     run, to_numpy = prepared(backend, way), import_module(f"rlnn_{backend}").ENGINE.to_numpy
-    if DEVICE != "cpu":
-        to_numpy(run()[1][:4, :4])  # Kernels are built on first use.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before, start = resident("VmRSS"), time.perf_counter()
     sample = to_numpy(run()[1][:4, :4])
     seconds, extra = time.perf_counter() - start, resident("VmHWM") - before - GRADIENTS
-    return seconds, extra / 1e6 if DEVICE == "cpu" else np.nan, sample.tolist()
+    return seconds, extra / 1e6, sample.tolist()
 
 
 def measured(backend, way):
@@ -102,7 +105,7 @@ def main():
     seconds, extra = ({k: np.array([x[k][i] for x in rounds]) for k in WAYS} for i in range(2))
     print("| Way | Seconds | Against TRL | Extra MB | Share of TRL's |\n|---|---|---|---|---|")
     for name, (_, way) in WAYS.items():
-        if way == "sliced":
+        if way in ("sliced", "TRL, fused"):
             np.testing.assert_allclose(
                 rounds[0][name][2], rounds[0]["TRL"][2], rtol=1e-3, atol=1e-9
             )

@@ -63,6 +63,9 @@ class Call(Generic[A]):
     def shape_of(self, name: str) -> tuple[int, ...]:
         return tuple(self._required(name).shape)
 
+    def is_bfloat16(self, name: str) -> bool:
+        return hasattr(self.xp, "bfloat16") and self._required(name).dtype == self.xp.bfloat16
+
     def same_shape(self, *names: str) -> None:
         """Require the first argument's shape of those named, by default of all. None broadcasts."""
         for name in names or self._arrays:

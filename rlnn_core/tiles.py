@@ -4,7 +4,7 @@ The forward pass keeps a running softmax, and the backward pass makes each slice
 Slicing the vocabulary, and not the tokens, writes each row of the weight's gradient once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rlnn_core.arrays import Array
@@ -28,6 +28,8 @@ class Head(NamedTuple):
     token_ids: Array
     floor: Array
     """Logits below a token's floor are out of its support. None excludes nothing."""
+    temperature: float | None = None
+    """Only if the states and the weight both came in bfloat16, for `given_states`."""
 
 
 class Totals(NamedTuple):
@@ -45,15 +47,22 @@ class Scores(NamedTuple):
 
 
 def tile_width(tokens: int, budget: int) -> int:
-    return max(_NARROWEST, budget // max(tokens, _WIDEST_SHARE))
+    """A multiple of the narrowest, since a GPU's quick products need aligned rows."""
+    return _NARROWEST * max(1, budget // max(tokens, _WIDEST_SHARE) // _NARROWEST)
+
+
+def given_states(xp: Any, head: Head) -> Array:
+    """The bfloat16 states, exactly as they came. An accelerator multiplies those far faster."""
+    return xp.astype(head.hidden * head.temperature, head.weight.dtype)
 
 
 def tile_logits(xp: Any, head: Head) -> Array:
-    logits = head.hidden @ xp.matrix_transpose(
-        xp.astype(head.weight, head.hidden.dtype, copy=False)
-    )
-    if head.bias is not None:
-        logits = logits + head.bias
+    weight = xp.astype(head.weight, head.hidden.dtype, copy=False)
+    return logits_of(xp, head, head.hidden @ xp.matrix_transpose(weight))
+
+
+def logits_of(xp: Any, head: Head, products: Array) -> Array:
+    logits = products if head.bias is None else products + head.bias
     if head.floor is None:
         return logits
     return xp.where(logits < head.floor[:, None], EXCLUDED, logits)
@@ -73,14 +82,18 @@ def with_tile(xp: Any, totals: Totals, logits: Array, entropy: bool) -> Totals:
     return Totals(peak, kept * totals.mass + xp.sum(masses, axis=-1), moment)
 
 
-def chosen_rows(xp: Any, head: Head) -> Array:
+def _chosen_rows(xp: Any, head: Head) -> Array:
     return xp.astype(xp.take(head.weight, head.token_ids, axis=0), head.hidden.dtype, copy=False)
 
 
 def finished(xp: Any, head: Head, totals: Totals) -> Scores:
-    chosen = xp.sum(head.hidden * chosen_rows(xp, head), axis=-1)
+    chosen = xp.sum(head.hidden * _chosen_rows(xp, head), axis=-1)
     if head.bias is not None:
         chosen = chosen + xp.take(head.bias, head.token_ids, axis=0)
+    return scores_of(xp, totals, chosen)
+
+
+def scores_of(xp: Any, totals: Totals, chosen: Array) -> Scores:
     log_mass = xp.log(totals.mass)
     entropy = log_mass - totals.moment / totals.mass
     return Scores(chosen - totals.peak - log_mass, entropy, totals.peak + log_mass)
@@ -96,6 +109,15 @@ def softmax_slopes(
     return xp.exp(log_probs) * pull
 
 
+def chosen_slopes(xp: Any, head: Head, part: slice, for_log_probs: Array) -> tuple[Array, Array]:
+    """That +1: each token's column in the slice, and what to add there, which is 0 if it has none.
+
+    Add it before any rounding, since for a confident token it nearly cancels the rest.
+    """
+    inside = xp.logical_and(head.token_ids >= part.start, head.token_ids < part.stop)
+    return xp.where(inside, head.token_ids - part.start, 0), xp.where(inside, for_log_probs, 0.0)
+
+
 def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
     vocabulary, width = head.weight.shape[0], tile_width(head.hidden.shape[0], budget)
     for start in range(0, vocabulary, width):
@@ -104,10 +126,8 @@ def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
         yield part, Head(head.hidden, head.weight[part, :], bias, head.token_ids, head.floor)
 
 
-def forward(
-    xp: Any, head: Head, entropy: bool, budget: int, absorb: Callable[..., Totals] = with_tile
-) -> Scores:
+def forward(xp: Any, head: Head, entropy: bool, budget: int) -> Scores:
     totals = no_totals(xp, head)
     for _, tile in slices(head, budget):
-        totals = absorb(xp, totals, tile_logits(xp, tile), entropy)
+        totals = with_tile(xp, totals, tile_logits(xp, tile), entropy)
     return finished(xp, head, totals)

@@ -64,6 +64,8 @@ class JaxEngine(HostKernelEngine):
 
     def tune_for_tiny_arrays(self) -> None:
         """Eager JAX compiles each operation for each shape, and optimising is most of that time."""
+        # Several workers may share one GPU, of which each would otherwise reserve three quarters.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         jax.config.update("jax_disable_most_optimizations", True)
         if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it does not know.
             os.environ["XLA_FLAGS"] = f"{_QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}"

@@ -26,15 +26,23 @@ def linear_scores(head: Head, counted: Array, entropy: bool) -> tuple[Array, Arr
     # Padding repeats a token, and is never read back.
     padded = jnp.pad(order, (0, -tokens % _sizes(head)[0]))
     floor = None if head.floor is None else head.floor[padded]
-    packed = Head(head.hidden[padded], head.weight, head.bias, head.token_ids[padded], floor)
+    packed = head._replace(
+        hidden=head.hidden[padded], token_ids=head.token_ids[padded], floor=floor
+    )
+    if _on_cpu() or floor is not None:  # A floor must meet the same rounding that found it.
+        packed = packed._replace(temperature=None)
     log_probs, spread = _scores(entropy, packed, counted.sum())
     back = jnp.argsort(order)
     return jnp.where(counted, log_probs[back], 0), jnp.where(counted, spread[back], 0)
 
 
+def _on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def _sizes(head: Head) -> tuple[int, int]:
     """Of a block of tokens, and of a slice of the vocabulary."""
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = _on_cpu()
     block = min(len(head.hidden), _CPU_BLOCK if on_cpu else _ACCELERATOR_BLOCK)
     width = tiles.tile_width(block, tiles.CPU_TILE if on_cpu else tiles.ACCELERATOR_TILE)
     return block, min(width, len(head.weight))
@@ -57,9 +65,23 @@ def _add(tree: Any, rows: Any, start: Array) -> Any:
     return jax.tree.map(add, tree, rows)
 
 
+def _product(left: Array, right: Array) -> Array:
+    """In the dtype of `right`, but added up and returned in float32 or wider."""
+    wide = jnp.promote_types(right.dtype, jnp.float32)
+    return jnp.matmul(left.astype(right.dtype), right, preferred_element_type=wide)
+
+
+def _tempered(head: Head, product: Array) -> Array:
+    return product if head.temperature is None else product / head.temperature
+
+
 def _over_tiles(head: Head, count: Array, visit: Callable[..., Any], carry: Any) -> Any:
-    """`visit(carry, tile, its logits, its first token, its first column)` for each tile."""
+    """`visit(carry, tile, its logits, its first token, its first column)` for each tile.
+
+    A tile's ids count from its first column, and are -1 where an earlier tile had them.
+    """
     (block, width), vocabulary = _sizes(head), len(head.weight)
+    states = head.hidden if head.temperature is None else tiles.given_states(jnp, head)
 
     def over_blocks(index: Array, carry: Any) -> Any:
         # The last slice overlaps the one before it, whose columns it must not count again.
@@ -68,9 +90,11 @@ def _over_tiles(head: Head, count: Array, visit: Callable[..., Any], carry: Any)
         weight, bias = _rows((head.weight, head.bias), column, width)
 
         def one(number: Array, carry: Any) -> Any:
-            hidden, floor = _rows((head.hidden, head.floor), number * block, block)
-            tile = Head(hidden, weight.astype(hidden.dtype), bias, None, floor)
-            logits = jnp.where(repeated, tiles.EXCLUDED, tiles.tile_logits(jnp, tile))
+            hidden, ids, floor = _rows((states, head.token_ids, head.floor), number * block, block)
+            ids = jnp.where(ids < index * width, -1, ids - column)
+            tile = Head(hidden, weight.astype(hidden.dtype), bias, ids, floor)
+            products = _tempered(head, _product(hidden, tile.weight.T))
+            logits = jnp.where(repeated, tiles.EXCLUDED, tiles.logits_of(jnp, tile, products))
             return visit(carry, tile, logits, number * block, column)
 
         return lax.fori_loop(0, -(-count // block), one, carry)
@@ -96,15 +120,14 @@ def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> t
     def visit(sums: Any, tile: Head, logits: Array, token: Array, column: Array) -> Any:
         own = _rows((scores, for_log_probs, for_entropy), token, len(logits))
         slopes = tiles.softmax_slopes(jnp, logits, *own)
-        for_layer = slopes.T @ tile.hidden, None if head.bias is None else slopes.sum(0)
-        return _add(sums[0], slopes @ tile.weight, token), _add(sums[1], for_layer, column)
+        # Added before any rounding, since for a confident token the two nearly cancel.
+        chosen = jnp.arange(logits.shape[1]) == tile.token_ids[:, None]
+        slopes += jnp.where(chosen, own[1][:, None], 0)
+        for_weight = _tempered(head, _product(slopes.T, tile.hidden))
+        for_layer = for_weight, None if head.bias is None else slopes.sum(0)
+        return _add(sums[0], _product(slopes, tile.weight), token), _add(sums[1], for_layer, column)
 
-    own = (for_log_probs[:, None] * head.hidden).astype(head.weight.dtype)
-    for_weight = jnp.zeros_like(head.weight).at[head.token_ids].add(own)
-    for_bias = None
-    if head.bias is not None:
-        for_bias = jnp.zeros_like(head.bias).at[head.token_ids].add(for_log_probs)
-    start = for_log_probs[:, None] * tiles.chosen_rows(jnp, head), (for_weight, for_bias)
+    start = jax.tree.map(jnp.zeros_like, (head.hidden, (head.weight, head.bias)))
     for_hidden, (for_weight, for_bias) = _over_tiles(head, count, visit, start)
     return Head(for_hidden, for_weight, for_bias, None, None), None
 

@@ -18,7 +18,7 @@ def linear_scores(
 ) -> tuple[mx.array, mx.array]:
     """Masked tokens are skipped if `counted` is given, which it can be only in eager code."""
     if counted is None:
-        return _with_gradient(head, entropy, budget, frozen)
+        return _with_gradient(head._replace(temperature=None), entropy, budget, frozen)
     # One token at least, since MLX cannot reduce an empty tile.
     kept = np.flatnonzero(np.asarray(counted)).tolist() or [0]
     rows = mx.array(kept)
@@ -69,24 +69,25 @@ def _forward(head: Head, entropy: bool, budget: int) -> Scores:
 def _backward(
     head: Head, scores: Scores, for_log_probs: mx.array, for_entropy: Any, budget: int, frozen: bool
 ) -> dict[str, mx.array]:
-    hidden, weight, bias, ids, _ = head
-    for_hidden = for_log_probs[:, None] * tiles.chosen_rows(xp, head)
+    hidden, weight, bias, *_ = head
+    for_hidden, tokens = mx.zeros_like(hidden), mx.arange(len(hidden))
     # Joined at the end: writing each into one array would copy that array every time.
     weight_parts: list[mx.array] = []
     bias_parts: list[mx.array] = []
-    for _, tile in tiles.slices(head, budget):
+    for part, tile in tiles.slices(head, budget):
         waiting = _after(tile, for_hidden, *weight_parts[-1:], *bias_parts[-1:])
         slopes = tiles.softmax_slopes(
             xp, tiles.tile_logits(xp, waiting), scores, for_log_probs, for_entropy
         )
+        columns, own = tiles.chosen_slopes(xp, head, part, for_log_probs)
+        slopes = slopes.at[tokens, columns].add(own)
         for_hidden = mx.addmm(for_hidden, slopes, tile.weight.astype(hidden.dtype))
         if not frozen:
             weight_parts.append((slopes.T @ hidden).astype(weight.dtype))
             bias_parts += [] if bias is None else [xp.sum(slopes, axis=0)]
     gradients = {"hidden": for_hidden}
     if weight_parts:
-        own = (for_log_probs[:, None] * hidden).astype(weight.dtype)
-        gradients["weight"] = mx.concatenate(weight_parts).at[ids].add(own)
+        gradients["weight"] = mx.concatenate(weight_parts)
     if bias_parts:
-        gradients["bias"] = mx.concatenate(bias_parts).at[ids].add(for_log_probs)
+        gradients["bias"] = mx.concatenate(bias_parts)
     return gradients

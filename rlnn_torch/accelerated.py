@@ -1,15 +1,17 @@
-"""When a kernel may serve. Triton's are opt-in until the suite has passed with them on a GPU."""
+"""When a kernel may serve."""
 
 import os
+import warnings
+from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from rlnn_core.errors import require_extra
-
-TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"
-_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_OLDEST_TRITON = 3, 4
+_TRITON_REFUSED = os.environ.get("RLNN_TRITON", "0") == "0"  # Until it has passed on a GPU.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
@@ -26,12 +28,35 @@ def is_transformed() -> bool:
 
 def triton_kernels(*tensors: torch.Tensor) -> Any:
     """Their module, if all of `tensors` are plain ones on a single device that runs Triton."""
-    if not TRITON_WANTED or is_transformed():
+    if is_transformed():
         return None
     lead = tensors[0]
-    if not (lead.is_cuda or (_INTERPRETED and lead.is_cpu)):
+    if not (lead.is_cuda or (INTERPRETED and lead.is_cpu)) or _TRITON_REFUSED:
         return None
-    if not all(type(x) is torch.Tensor and x.device == lead.device and x.numel() for x in tensors):
+    device = lead.device
+    if not all(type(x) is torch.Tensor and x.device == device and x.numel() for x in tensors):
         return None
-    require_extra("triton", "triton")
-    return import_module("rlnn_torch.triton_kernels")
+    return _working_kernels(device)
+
+
+@cache
+def _working_kernels(device: torch.device) -> Any:
+    """Triton comes with Torch, even where it lacks a C compiler, a cache or a GPU that it knows."""
+    if find_spec("triton") is None:
+        return None
+    try:
+        if tuple(map(int, import_module("triton").__version__.split(".")[:2])) < _OLDEST_TRITON:
+            return None
+        kernels = import_module("rlnn_torch.triton_kernels")
+        kernels.reverse_scan(*torch.ones(2, 4, dtype=torch.float32, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot run on {device}, so rlnn uses slower Torch operations; "
+            f"RLNN_TRITON=0 chooses those without this warning. {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+    return kernels

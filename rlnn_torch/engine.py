@@ -20,8 +20,8 @@ from rlnn_core.tiles import Head
 from rlnn_core.trees import map_leaves
 from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
-from rlnn_torch.accelerated import TRITON_WANTED, is_transformed, triton_kernels
-from rlnn_torch.kernels import small_gae
+from rlnn_torch.accelerated import INTERPRETED, is_transformed, triton_kernels
+from rlnn_torch.kernels import gae_by_address
 from rlnn_torch.operators import register_scan_operator
 from rlnn_torch.vocabulary import linear_scores
 
@@ -162,11 +162,13 @@ class TorchEngine(HostKernelEngine):
     ) -> Sequence[torch.Tensor] | None:
         if is_transformed():
             return None
-        if name == "gae" and settings[2] == -1:
-            if TRITON_WANTED and (triton := triton_kernels(*arrays)) and _are_steps(arrays):
-                return None if SWITCH.on else triton.gae(arrays, settings[0], settings[1])
-            if small := small_gae(arrays, settings[0], settings[1]):
-                return small
+        if name == "gae":
+            gamma, lam, axis = settings
+            if arrays[0].is_cuda or INTERPRETED:
+                if (triton := triton_kernels(*arrays)) and _are_steps(arrays, axis):
+                    return None if SWITCH.on else triton.gae(arrays, gamma, lam, axis)
+            elif axis == -1 and (outputs := gae_by_address(arrays, gamma, lam)):
+                return outputs
         return super().fused(name, arrays, settings)
 
     def adopt(self, array: HostArray, like: torch.Tensor) -> torch.Tensor:
@@ -184,7 +186,7 @@ class TorchEngine(HostKernelEngine):
     def linear_scores(
         self, head: Head, counted: torch.Tensor | None, entropy: bool, frozen: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        eager = all(self.is_concrete(x) for x in (*head, counted) if x is not None)
+        eager = all(self.is_concrete(x) for x in (*head[:5], counted) if x is not None)
         return linear_scores(head, counted, entropy, eager=eager)
 
     def relu(self, x: torch.Tensor) -> torch.Tensor:
@@ -202,8 +204,10 @@ class TorchEngine(HostKernelEngine):
         return maps.movedim(1, 3)
 
 
-def _are_steps(arrays: Sequence[torch.Tensor]) -> bool:
-    alike = arrays[0].ndim > 0 and all(x.shape == arrays[0].shape for x in arrays)
+def _are_steps(arrays: Sequence[torch.Tensor], axis: int) -> bool:
+    alike = -arrays[0].ndim <= axis < arrays[0].ndim and all(
+        x.shape == arrays[0].shape for x in arrays
+    )
     real = all(x.dtype == torch.float32 for x in arrays[:3])
     return alike and real and not any(x.is_complex() for x in arrays[3:])
 

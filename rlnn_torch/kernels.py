@@ -1,4 +1,4 @@
-"""Small GAE problems, handed to the CPU kernel by address.
+"""GAE, with tensors handed to the CPU kernel by address.
 
 NumPy views of a few tensors take longer to make than a thousand steps take to scan.
 """
@@ -7,39 +7,47 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from torch import Tensor, empty_like, float32
+import numpy as np
+from torch import Tensor, empty_like, float32, from_numpy
 from torch import bool as boolean
 
 from rlnn_core.kernels.host_engine import catalogue
 
 _SMALL = 2**15
-_REALS = (float32,) * 3
-_DTYPES = {False: (*_REALS, boolean, boolean), True: (*_REALS, boolean)}
-"""By whether one tensor serves as both flags, which is then checked once."""
 
 
-def small_gae(tensors: Sequence[Any], gamma: float, lam: float) -> tuple[Tensor, Tensor] | None:
-    """GAE along the last axis, or None unless all are small, plain, contiguous CPU tensors."""
-    rewards = tensors[0]
+def gae_by_address(
+    tensors: Sequence[Any], gamma: float, lam: float
+) -> tuple[Tensor, Tensor] | None:
+    """GAE along the last axis, or None unless all are plain, contiguous CPU tensors."""
+    rewards, values, next_values, terminated, cut = tensors
     shape, size = rewards.shape, rewards.numel()
-    if not (shape and 0 < size <= _SMALL) or (kernel := _kernel()) is None:
+    if not (shape and size) or (kernel := _kernel()) is None:
         return None
-    addresses = []
     try:
-        for x, dtype in zip(tensors, _DTYPES[tensors[4] is tensors[3]]):  # noqa: B905
-            if not (type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()):
-                return None
-            if (x is not rewards and x.shape != shape) or (dtype is float32 and x.is_neg()):
-                return None
-            addresses.append(x.data_ptr())
-        if len(addresses) == 4:
-            addresses.append(addresses[3])
-        advantages, returns = empty_like(rewards), empty_like(rewards)
-        addresses += (advantages.data_ptr(), returns.data_ptr())
+        first = _address(rewards, float32, shape)
+        second, third = _address(values, float32, shape), _address(next_values, float32, shape)
+        dead = _address(terminated, boolean, shape)
+        ended = dead if cut is terminated else _address(cut, boolean, shape)
+        if not (first and second and third and dead and ended):
+            return None
+        if size <= _SMALL:
+            advantages, returns = empty_like(rewards), empty_like(rewards)
+        else:  # One block, for the reason that `pair_like` gives.
+            advantages, returns = map(from_numpy, np.empty((2, *shape), np.float32))
+        out, summed = advantages.data_ptr(), returns.data_ptr()
     except RuntimeError:  # Sparse, or otherwise without plain memory.
         return None
-    fine = 0 not in addresses and kernel(*addresses, gamma, gamma * lam, shape[-1], size)
+    fine = kernel(
+        first, second, third, dead, ended, out, summed, gamma, gamma * lam, shape[-1], size
+    )
     return (advantages, returns) if fine else None
+
+
+def _address(x: Any, dtype: Any, shape: Any) -> int:
+    """0 unless the kernel can read `x`."""
+    plain = type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()
+    return x.data_ptr() if plain and x.shape == shape and not x.is_neg() else 0
 
 
 @cache

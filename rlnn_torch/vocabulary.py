@@ -18,14 +18,14 @@ def linear_scores(
         return log_probs, spread
     (rows,) = counted.nonzero(as_tuple=True)
     floor = None if head.floor is None else head.floor[rows]
-    packed = Head(head.hidden[rows], head.weight, head.bias, head.token_ids[rows], floor)
+    packed = head._replace(hidden=head.hidden[rows], token_ids=head.token_ids[rows], floor=floor)
     log_probs, spread, _ = _apply(*packed, entropy, eager)
     zeros = log_probs.new_zeros(len(counted))
     return zeros.index_put((rows,), log_probs), zeros.index_put((rows,), spread)
 
 
 def _kernels(hidden: torch.Tensor, eager: bool) -> Any:
-    return (triton_kernels(hidden.detach()) if eager else None) or tiles
+    return triton_kernels(hidden.detach()) if eager else None
 
 
 def _budget(hidden: torch.Tensor) -> int:
@@ -42,38 +42,51 @@ class _LinearScores(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        hidden: Any, weight: Any, bias: Any, ids: Any, floor: Any, entropy: bool, eager: bool
+        hidden: Any,
+        weight: Any,
+        bias: Any,
+        ids: Any,
+        floor: Any,
+        temperature: float | None,
+        entropy: bool,
+        eager: bool,
     ) -> tuple[torch.Tensor, ...]:
+        head = Head(hidden, weight, bias, ids, floor, temperature)
         with _without_autocast(hidden):
-            head = Head(hidden, weight, bias, ids, floor)
-            absorb = _kernels(hidden, eager).with_tile
-            return tuple(tiles.forward(xp, head, entropy, _budget(hidden), absorb))
+            if triton := _kernels(hidden, eager):
+                return tuple(triton.scores(head))
+            return tuple(tiles.forward(xp, head, entropy, _budget(hidden)))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        *tensors, ctx.entropy, ctx.eager = inputs
+        *tensors, ctx.temperature, ctx.entropy, ctx.eager = inputs
         ctx.save_for_backward(*tensors, *output)
 
     @staticmethod
     def backward(ctx: Any, for_log_probs: Any, for_entropy: Any, for_total: Any) -> Any:
-        head, scores = Head(*ctx.saved_tensors[:5]), Scores(*ctx.saved_tensors[5:])
+        saved = ctx.saved_tensors  # Once, since checkpointing allows no second reading.
+        head, scores = Head(*saved[:5])._replace(temperature=ctx.temperature), Scores(*saved[5:])
         pulls = for_log_probs, for_entropy if ctx.entropy else None, for_total
         # A graph of this pass, for a second derivative, allows no writing in place.
         in_place = ctx.eager and not torch.is_grad_enabled()
         with _without_autocast(head.hidden):
-            gradients = _backward(head, scores, pulls, ctx.needs_input_grad[1], in_place)
-        return *gradients, None, None, None, None
+            arguments = head, scores, pulls, ctx.needs_input_grad[1]
+            triton = _kernels(head.hidden, in_place)
+            gradients = triton.gradients(*arguments) if triton else _backward(*arguments, in_place)
+        return *gradients, None, None, None, None, None
 
 
 def _backward(head: Head, scores: Scores, pulls: Any, wants_weight: bool, in_place: bool) -> Any:
-    hidden, weight, bias, ids, _ = head
+    hidden, weight, bias, *_ = head
     for_log_probs, for_entropy, for_total = pulls
-    for_hidden = for_log_probs[:, None] * tiles.chosen_rows(xp, head)
+    for_hidden = torch.zeros_like(hidden)
     for_weight: Any = torch.empty_like(weight) if wants_weight and in_place else None
-    weight_parts, bias_parts, kernels = [], [], _kernels(hidden, in_place)
+    weight_parts, bias_parts = [], []
     for part, tile in tiles.slices(head, _budget(hidden)):
         logits = tiles.tile_logits(xp, tile)
-        slopes = kernels.softmax_slopes(xp, logits, scores, for_log_probs - for_total, for_entropy)
+        slopes = tiles.softmax_slopes(xp, logits, scores, for_log_probs - for_total, for_entropy)
+        columns, own = (x[:, None] for x in tiles.chosen_slopes(xp, head, part, for_log_probs))
+        slopes = (slopes.scatter_add_ if in_place else slopes.scatter_add)(1, columns, own)
         rows = tile.weight.to(hidden.dtype)
         for_hidden = for_hidden.addmm_(slopes, rows) if in_place else for_hidden + slopes @ rows
         if for_weight is not None and weight.dtype == hidden.dtype:
@@ -84,12 +97,8 @@ def _backward(head: Head, scores: Scores, pulls: Any, wants_weight: bool, in_pla
             weight_parts.append((slopes.T @ hidden).to(weight.dtype))
         if bias is not None:
             bias_parts.append(slopes.sum(0))
-    if wants_weight:
-        own = (for_log_probs[:, None] * hidden).to(weight.dtype)
-        add = for_weight.index_add_ if in_place else torch.cat(weight_parts).index_add
-        for_weight = add(0, ids, own)
-    for_bias = None if bias is None else torch.cat(bias_parts).index_add(0, ids, for_log_probs)
-    return for_hidden, for_weight, for_bias
+    for_weight = torch.cat(weight_parts) if weight_parts else for_weight
+    return for_hidden, for_weight, None if bias is None else torch.cat(bias_parts)
 
 
 _apply: Any = _LinearScores.apply

@@ -21,11 +21,11 @@ import numpy as np, torch
 import rlnn_torch as rl
 from rlnn_conformance import check_backend
 from rlnn_conformance.oracle import advantages
-from rlnn_torch import triton_kernels
+from rlnn_torch.triton_kernels import launch, scans
 
-launched, launch = set(), triton_kernels._launch
-triton_kernels._launch = lambda kernel, *rest: (launched.add(kernel), launch(kernel, *rest))
-triton_kernels._LONGEST_BLOCK = 16  # So that short rows span several blocks.
+launched, start = set(), launch.over_rows
+launch.over_rows = lambda kernel, *rest: (launched.add(kernel), start(kernel, *rest))
+scans._LONGEST_BLOCK = 16  # So that short rows span several blocks.
 select = ["gae.*oracle", "gae.*nan*", "gae.long*"]
 select += ["*.scan_kernel*", "*.sliced*", "linear_log_probs.*oracle"]
 report = check_backend("torch", select=select, examples=6)
@@ -36,20 +36,42 @@ assert len(launched) == 4, launched
 COMPILED = """
 import triton
 from triton.backends.compiler import GPUTarget
-from rlnn_torch import triton_kernels as kernels
+from rlnn_torch.triton_kernels import scans, vocabulary
 
-for kernel in (kernels._scan_rows, kernels._gae_rows, kernels._absorb_rows, kernels._slope_rows):
-    kinds = {"length": "i32", "width": "i32", "gamma": "fp32", "trace": "fp32"}
-    kinds |= {"terminated": "*i1", "truncated": "*i1", "BLOCK": "constexpr"}
-    signature = {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
-    source = triton.compiler.ASTSource(kernel, signature, {"BLOCK": 256})
-    assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+kinds = dict.fromkeys(["length", "stride", "first", "width"], "i32")
+kinds |= dict.fromkeys(["gamma", "trace", "scale"], "fp32")
+kinds |= {"terminated": "*i1", "truncated": "*i1", "token_ids": "*i64", "slopes": "*bf16"}
+for kernel in (scans._scan_rows, scans._gae_rows, vocabulary._absorb_rows, vocabulary._slope_rows):
+    for absent in ([], ["bias", "floors"]):
+        fixed = {"BLOCK": 256} | {name: None for name in absent if name in kernel.arg_names}
+        signature = {name: kinds.get(name, "*fp32") for name in kernel.arg_names}
+        signature |= dict.fromkeys(fixed, "constexpr")
+        source = triton.compiler.ASTSource(kernel, signature, fixed)
+        assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+"""
+
+BROKEN = """
+import pytest, torch
+import rlnn_torch as rl
+from rlnn_torch.triton_kernels import launch
+
+def fail(*arguments):
+    raise RuntimeError("no C compiler")
+
+launch.over_rows, ones = fail, torch.ones(3)
+with pytest.warns(RuntimeWarning, match="RLNN_TRITON=0.*no C compiler") as caught:
+    for _ in range(2):
+        got = rl.gae(ones, ones, ones, terminated=ones < 0, gamma=1.0, lam=1.0).advantages
+        assert got.tolist() == [3, 2, 1]
+assert len(caught) == 1
 """
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 @pytest.mark.parametrize(
-    ("script", "interpret"), [(INTERPRETED, "1"), (COMPILED, "0")], ids=["conform", "compile"]
+    ("script", "interpret"),
+    [(INTERPRETED, "1"), (COMPILED, "0"), (BROKEN, "1")],
+    ids=["conform", "compile", "fall back"],
 )
 def test_the_triton_kernels(script, interpret, tmp_path):
     variables = {

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import rlnn_torch
 
@@ -28,6 +29,18 @@ def test_many_blocks_of_tokens_give_the_gradient_of_full_logits(rl, native, host
     assert float(ours.value) == pytest.approx(float(theirs.value), rel=1e-5)
     np.testing.assert_allclose(host(our_gradient), host(gradient), atol=1e-5)
     assert not host(rl.value_and_grad(sliced, native(WEIGHT), True)[1]).any()
+
+
+def test_a_bfloat16_gradient_is_accurate_for_confident_tokens(rl, native, host):
+    def narrow(array):
+        return rl.ENGINE.xp.astype(native(array), rl.ENGINE.xp.bfloat16)
+
+    ids, weight = np.arange(8), narrow(np.eye(8))
+    hidden, miss = narrow(9 * np.eye(8)), 1 / (np.exp(9) + 7)
+    _, gradient = rl.value_and_grad(
+        lambda weight: rl.linear_log_probs(hidden, weight, native(ids)).sum(), weight
+    )
+    np.testing.assert_allclose(host(gradient), 9 * miss * (8 * np.eye(8) - 1), rtol=2**-7)
 
 
 def test_torch_holds_one_slice_and_skips_masked_tokens():
@@ -58,6 +71,17 @@ def test_torch_takes_a_second_derivative():
         return tuple(rlnn_torch.linear_log_probs(*layer, torch.tensor([0, 2, 1]), entropy=True))
 
     assert torch.autograd.gradgradcheck(scores, (hidden, weight))
+
+
+def test_torch_works_under_activation_checkpointing():
+    hidden, weight = (torch.tensor(x[:3], requires_grad=True) for x in (HIDDEN, WEIGHT))
+
+    def total(*layer):
+        return rlnn_torch.linear_log_probs(*layer, torch.tensor([0, 2, 1])).sum()
+
+    recomputed = checkpoint(total, hidden, weight, use_reentrant=False)
+    ours, plain = (torch.autograd.grad(x, weight) for x in (recomputed, total(hidden, weight)))
+    torch.testing.assert_close(ours, plain)
 
 
 def test_a_stray_id_shows_as_nan(rl, native, host):

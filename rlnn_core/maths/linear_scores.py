@@ -115,17 +115,20 @@ def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> tile
     hidden = xp.astype(xp.reshape(hidden, (tokens, call.shape[-1])), dtype, copy=False)
     bias = None if bias is None else xp.astype(bias, dtype, copy=False)
     ids = call.engine.stop_gradient(xp.reshape(ids, (tokens,)))
-    return tiles.Head(hidden / temperature, weight, bias, ids, None)
+    narrow = call.is_bfloat16("hidden") and call.is_bfloat16("weight")
+    exact = narrow and dtype == xp.float32 and type(temperature) is float
+    return tiles.Head(hidden / temperature, weight, bias, ids, None, temperature if exact else None)
 
 
 def _floor(call: Call[Any], head: tiles.Head, support: Support) -> Array:
-    fixed = tiles.Head(*(None if x is None else call.engine.stop_gradient(x) for x in head))
+    layer = (None if x is None else call.engine.stop_gradient(x) for x in head[:3])
+    fixed = head._replace(**dict(zip(head._fields, layer, strict=False)))
 
     def of_block(hidden: Array, ids: Array) -> Array:
         logits = tiles.tile_logits(call.xp, fixed._replace(hidden=hidden))
         return support.floor(call.xp, logits, pick(call, logits, ids))
 
-    return call.engine.in_blocks(of_block, (fixed.hidden, fixed.token_ids), _ROWS_SORTED_AT_ONCE)
+    return call.engine.in_blocks(of_block, (fixed.hidden, head.token_ids), _ROWS_SORTED_AT_ONCE)
 
 
 def _of_nothing(head: tiles.Head, *_: Any) -> tuple[Array, Array]:
