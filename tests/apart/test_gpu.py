@@ -1,7 +1,10 @@
 """What only a real CUDA device can show, beyond the conformance suite."""
 
+import json
 import os
+import shutil
 from importlib import import_module
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from small_learners import CONFIGS, fixed_batches, gap, make
+from tiny_models import grpo, write_model
 
 import rlnn_core
 import rlnn_jax
@@ -16,7 +20,9 @@ import rlnn_torch
 from rlnn_conformance.backend import find, subject_of
 from rlnn_conformance.specs import SPECS
 from rlnn_conformance.strategies import UniformDraw
+from rlnn_core.cli.main import main
 
+STORED = Path(__file__).parents[1] / "stored"
 DEVICE = os.environ.get("DEVICE", "cuda")
 
 
@@ -140,3 +146,27 @@ def test_a_learner_updates_as_on_the_cpu(rl, name):
             there.update(batch)
     assert gap(there, make(rlnn_torch, name)) > 0
     assert gap(here, there) < 1e-4
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("stored", sorted(STORED.glob("*/*")), ids=lambda x: x.name)
+def test_a_run_from_the_cpu_goes_on_here_and_back(rl, stored, model, tmp_path):
+    run = shutil.copytree(stored, tmp_path / "run")
+    config, summary = run / "config.resolved.json", run / "summary.json"
+    config.write_text(config.read_text().replace("MODEL", model))
+    done = json.loads(summary.read_text())["steps"]
+    for times, backend, device in [(2, rl.ENGINE.name, DEVICE), (3, "torch", "cpu")]:
+        place = ["--backend", backend, "--device", device]
+        assert main(["resume", str(run), "--steps", str(times * done), *place]) == 0
+        assert json.loads(summary.read_text())["steps"] == times * done
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_grpo_learns(rl, model, dtype):
+    agent = grpo(rl, model, {"dtype": dtype, "device": DEVICE, "num_generations": 8})
+    before = agent.evaluate()
+    assert agent.learn(12).evaluate() > before + 2
