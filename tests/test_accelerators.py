@@ -50,6 +50,40 @@ for kernel in (scans._scan_rows, scans._gae_rows, vocabulary._absorb_rows, vocab
         assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 """
 
+BFLOAT16 = """
+import numpy as np, torch
+import rlnn_jax, rlnn_torch
+from rlnn_core import tiles
+from rlnn_jax import vocabulary
+
+narrowed, given_states = [], tiles.given_states
+tiles.given_states = lambda *arguments: narrowed.append(1) or given_states(*arguments)
+vocabulary._on_cpu, tiles.ACCELERATOR_TILE = lambda: False, 1  # So that there are three slices.
+rng = np.random.default_rng(0)
+layer = [torch.tensor(rng.normal(size=x)).bfloat16().float().numpy() for x in [(5, 8), (600, 8)]]
+
+def results(rl, dtype):
+    engine = rl.ENGINE
+    arrays = [engine.xp.astype(engine.from_numpy(x), getattr(engine.xp, dtype)) for x in layer]
+    ids = engine.from_numpy(np.array([0, 255, 256, 400, 599]))
+
+    def total(hidden, weight):
+        scores = rl.linear_log_probs(hidden, weight, ids, temperature=0.7, entropy=True)
+        return (scores.log_probs + scores.entropy).sum(), scores
+
+    (_, scores), for_hidden = engine.value_and_grad(lambda x: total(x, arrays[1]), arrays[0])
+    _, for_weight = engine.value_and_grad(lambda x: total(arrays[0], x), arrays[1])
+    return [engine.to_numpy(x) for x in (*scores, for_hidden, for_weight)]
+
+for rl in (rlnn_torch, rlnn_jax):
+    narrowed.clear()
+    wide = results(rl, "float32")
+    assert not narrowed
+    for ours, right, limit in zip(results(rl, "bfloat16"), wide, [1e-6, 1e-6, 2**-7, 2**-7]):
+        assert np.linalg.norm(ours - right) < limit * np.linalg.norm(right)
+    assert narrowed
+"""
+
 BROKEN = """
 import pytest, torch
 import rlnn_torch as rl
@@ -70,8 +104,8 @@ assert len(caught) == 1
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 @pytest.mark.parametrize(
     ("script", "interpret"),
-    [(INTERPRETED, "1"), (COMPILED, "0"), (BROKEN, "1")],
-    ids=["conform", "compile", "fall back"],
+    [(INTERPRETED, "1"), (COMPILED, "0"), (BFLOAT16, "1"), (BROKEN, "1")],
+    ids=["conform", "compile", "bfloat16", "fall back"],
 )
 def test_the_triton_kernels(script, interpret, tmp_path):
     variables = {

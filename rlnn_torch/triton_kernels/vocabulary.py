@@ -43,7 +43,7 @@ def gradients(
     for part, weight, logits, context in _tiles(head, states, scale):
         slopes = logits if logits.dtype == states.dtype else states.new_empty(logits.shape)
         _launch(_slope_rows, logits, *context, *per_token, slopes)
-        _multiply(slopes, weight, for_hidden, keep=1)
+        _multiply(slopes, weight, for_hidden, add=True)
         if for_weight is not None and for_weight.dtype == states.dtype:
             for_weight[part].addmm_(slopes.T, states, beta=0, alpha=scale)
         elif for_weight is not None:
@@ -68,17 +68,19 @@ def _tiles(head: Head, states: torch.Tensor, scale: float) -> Iterator[Any]:
         weight, shape = tile.weight.to(states.dtype), (len(states), len(tile.weight))
         space = head.hidden.new_empty(shape[0] * shape[1]) if space is None else space
         logits = space[: shape[0] * shape[1]].view(shape)
-        _multiply(states, weight.T, logits, keep=0)
+        _multiply(states, weight.T, logits, add=False)
         bias = None if tile.bias is None else tile.bias.contiguous()
         yield part, weight, logits, (scale, bias, floor, ids, part.start, shape[1])
 
 
-def _multiply(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, keep: int) -> None:
-    """out = keep · out + left · right, where `out` may have the wider dtype."""
-    if left.dtype != out.dtype and out.is_cuda:
-        torch.addmm(out, left, right, out_dtype=out.dtype, beta=keep, out=out)
+def _multiply(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, *, add: bool) -> None:
+    """Writes the product to `out`, or adds it. `out` may have the wider dtype."""
+    if left.dtype == out.dtype or not out.is_cuda:
+        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=int(add))
+    elif add:
+        torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
     else:
-        out.addmm_(left.to(out.dtype), right.to(out.dtype), beta=keep)
+        torch.mm(left, right, out_dtype=out.dtype, out=out)
 
 
 def _launch(kernel: Any, logits: torch.Tensor, *arguments: Any) -> None:
