@@ -29,7 +29,7 @@ def linear_scores(head: Head, counted: Array, entropy: bool) -> tuple[Array, Arr
     packed = head._replace(
         hidden=head.hidden[padded], token_ids=head.token_ids[padded], floor=floor
     )
-    if _on_cpu() or floor is not None:  # A floor must meet the same rounding that found it.
+    if _on_cpu():
         packed = packed._replace(temperature=None)
     log_probs, spread = _scores(entropy, packed, counted.sum())
     back = jnp.argsort(order)

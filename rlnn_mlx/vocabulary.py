@@ -41,10 +41,8 @@ def _with_gradient(
         return tuple(_forward(rebuilt(arrays), entropy, budget))
 
     def backward(arrays: Any, pulls: Any, outputs: Any) -> tuple[mx.array, ...]:
-        for_entropy = pulls[1] if entropy else None
-        gradients = _backward(
-            rebuilt(arrays), Scores(*outputs), pulls[0], for_entropy, budget, frozen
-        )
+        pulls = pulls[0], pulls[1] if entropy else None, pulls[2]
+        gradients = _backward(rebuilt(arrays), Scores(*outputs), pulls, budget, frozen)
         return tuple(gradients.get(k, mx.zeros_like(x)) for k, x in zip(names, arrays, strict=True))
 
     scored: Any = mx.custom_function(forward)
@@ -67,9 +65,10 @@ def _forward(head: Head, entropy: bool, budget: int) -> Scores:
 
 
 def _backward(
-    head: Head, scores: Scores, for_log_probs: mx.array, for_entropy: Any, budget: int, frozen: bool
+    head: Head, scores: Scores, pulls: Any, budget: int, frozen: bool
 ) -> dict[str, mx.array]:
     hidden, weight, bias, *_ = head
+    for_log_probs, for_entropy, for_total = pulls  # Only a second derivative pulls on the total.
     for_hidden, tokens = mx.zeros_like(hidden), mx.arange(len(hidden))
     # Joined at the end: writing each into one array would copy that array every time.
     weight_parts: list[mx.array] = []
@@ -77,7 +76,7 @@ def _backward(
     for part, tile in tiles.slices(head, budget):
         waiting = _after(tile, for_hidden, *weight_parts[-1:], *bias_parts[-1:])
         slopes = tiles.softmax_slopes(
-            xp, tiles.tile_logits(xp, waiting), scores, for_log_probs, for_entropy
+            xp, tiles.tile_logits(xp, waiting), scores, for_log_probs - for_total, for_entropy
         )
         columns, own = tiles.chosen_slopes(xp, head, part, for_log_probs)
         slopes = slopes.at[tokens, columns].add(own)

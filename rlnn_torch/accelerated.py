@@ -26,6 +26,15 @@ def is_transformed() -> bool:
     )
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False if a transform has wrapped it."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
 def triton_kernels(*tensors: torch.Tensor) -> Any:
     """Their module, if all of `tensors` are plain ones on a single device that runs Triton."""
     if is_transformed():
@@ -34,8 +43,9 @@ def triton_kernels(*tensors: torch.Tensor) -> Any:
     if not (lead.is_cuda or (INTERPRETED and lead.is_cpu)) or _TRITON_REFUSED:
         return None
     device = lead.device
-    if not all(type(x) is torch.Tensor and x.device == device and x.numel() for x in tensors):
-        return None
+    for x in tensors:
+        if type(x) is not torch.Tensor or x.device != device or not x.numel() or x.is_neg():
+            return None
     return _working_kernels(device)
 
 

@@ -20,7 +20,7 @@ from rlnn_core.tiles import Head
 from rlnn_core.trees import map_leaves
 from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
-from rlnn_torch.accelerated import INTERPRETED, is_transformed, triton_kernels
+from rlnn_torch.accelerated import INTERPRETED, has_memory, is_transformed, triton_kernels
 from rlnn_torch.kernels import gae_by_address
 from rlnn_torch.operators import register_scan_operator
 from rlnn_torch.vocabulary import linear_scores
@@ -119,13 +119,9 @@ class TorchEngine(HostKernelEngine):
         return torch.zeros((), dtype=like.dtype, device=like.device)
 
     def is_concrete(self, array: torch.Tensor) -> bool:
-        if torch.compiler.is_compiling():
-            return False
-        try:
-            array.detach().data_ptr()
-        except RuntimeError:  # Wrapped by torch.func.
-            return False
-        return not array.is_meta
+        return (
+            not torch.compiler.is_compiling() and has_memory(array.detach()) and not array.is_meta
+        )
 
     def is_constant(self, array: torch.Tensor) -> bool:
         return not (is_transformed() or array.requires_grad or forward_ad._current_level >= 0)

@@ -7,7 +7,7 @@ import torch
 from rlnn_core import tiles
 from rlnn_core.tiles import Head, Scores
 from rlnn_torch import xp
-from rlnn_torch.accelerated import triton_kernels
+from rlnn_torch.accelerated import has_memory, triton_kernels
 
 
 def linear_scores(
@@ -67,8 +67,9 @@ class _LinearScores(torch.autograd.Function):
         saved = ctx.saved_tensors  # Once, since checkpointing allows no second reading.
         head, scores = Head(*saved[:5])._replace(temperature=ctx.temperature), Scores(*saved[5:])
         pulls = for_log_probs, for_entropy if ctx.entropy else None, for_total
-        # A graph of this pass, for a second derivative, allows no writing in place.
+        # A graph of this pass, for a second derivative, allows no writing in place. Nor does vmap.
         in_place = ctx.eager and not torch.is_grad_enabled()
+        in_place = in_place and all(has_memory(x) for x in pulls if x is not None)
         with _without_autocast(head.hidden):
             arguments = head, scores, pulls, ctx.needs_input_grad[1]
             triton = _kernels(head.hidden, in_place)

@@ -10,6 +10,12 @@ logical_and, logical_or = torch.logical_and, torch.logical_or
 moveaxis = torch.movedim  # Torch has no batching rule under the other name.
 
 
+def result_type(first: Any, *others: Any) -> torch.dtype:
+    """Of float tensors or dtypes. The wrapper breaks a compiled graph where they differ."""
+    dtype: torch.dtype = first.dtype if isinstance(first, torch.Tensor) else first
+    return torch.promote_types(dtype, result_type(*others)) if others else dtype
+
+
 def cumulative_sum(x: torch.Tensor, /, *, axis: int) -> torch.Tensor:
     return torch.cumsum(x, axis)
 

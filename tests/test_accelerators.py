@@ -82,6 +82,12 @@ for rl in (rlnn_torch, rlnn_jax):
     for ours, right, limit in zip(results(rl, "bfloat16"), wide, [1e-6, 1e-6, 2**-7, 2**-7]):
         assert np.linalg.norm(ours - right) < limit * np.linalg.norm(right)
     assert narrowed
+
+# Logits that tie to within rounding must not all fall below the floor.
+torch.manual_seed(0)
+hidden, weight = torch.randn(64, 256).bfloat16(), torch.randn(1, 256).bfloat16().repeat(40, 1)
+weight[:, 0], ids = torch.arange(40) * 2e-7, torch.randint(40, (64,))
+assert rlnn_torch.linear_log_probs(hidden, weight, ids, top_k=1, temperature=0.7).max() <= 0
 """
 
 BROKEN = """

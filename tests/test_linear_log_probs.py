@@ -1,11 +1,14 @@
 """What the conformance suite's small cases cannot show."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from torch.autograd.functional import jacobian
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+import rlnn_mlx
 import rlnn_torch
 
 TOKENS, VOCABULARY = 700, 6000
@@ -82,6 +85,45 @@ def test_torch_works_under_activation_checkpointing():
     recomputed = checkpoint(total, hidden, weight, use_reentrant=False)
     ours, plain = (torch.autograd.grad(x, weight) for x in (recomputed, total(hidden, weight)))
     torch.testing.assert_close(ours, plain)
+
+
+def test_mlx_takes_a_second_derivative():
+    def total(hidden):
+        return rlnn_mlx.linear_log_probs(hidden, mx.array([[0.0], [1.0]]), mx.array([1])).sum()
+
+    curvature = mx.grad(lambda hidden: mx.grad(total)(hidden).sum())(mx.ones((1, 1)))
+    assert curvature.item() == pytest.approx(-np.e / (1 + np.e) ** 2, rel=1e-5)
+
+
+def test_torch_takes_a_batch_of_backward_passes():
+    layer = tuple(torch.tensor(x) for x in (HIDDEN[:3], WEIGHT[:5], WEIGHT[:5, 0]))
+
+    def scores(hidden, weight, bias):
+        return rlnn_torch.linear_log_probs(hidden, weight, torch.tensor([0, 4, 1]), bias=bias)
+
+    batched, plain = (jacobian(scores, layer, vectorize=x) for x in (True, False))
+    torch.testing.assert_close(batched, plain)
+
+
+def test_bfloat16_compiles(rl, native, host, compiled):
+    def scores(*arrays):
+        return rl.linear_log_probs(*arrays)
+
+    xp = rl.ENGINE.xp
+    arrays = *(xp.astype(native(x[:3]), xp.bfloat16) for x in (HIDDEN, WEIGHT)), native([0, 2, 1])
+    np.testing.assert_allclose(host(compiled(scores)(*arrays)), host(scores(*arrays)), atol=1e-6)
+
+
+def test_a_bias_of_minus_infinity_bans_a_token(rl, native, host):
+    def both(bias):
+        def total(hidden):
+            arrays = hidden, native(WEIGHT[: len(bias)]), native([0, 2, 1])
+            return sum(rl.linear_log_probs(*arrays, bias=native(bias), entropy=True)).sum()
+
+        loss, gradient = rl.value_and_grad(total, native(HIDDEN[:3]))
+        return np.append(host(gradient), host(loss.value))
+
+    np.testing.assert_allclose(both([0.0, 1, 2, -np.inf]), both([0.0, 1, 2]), atol=1e-5)
 
 
 def test_a_stray_id_shows_as_nan(rl, native, host):

@@ -85,7 +85,8 @@ def linear_log_probs(
             weight=hold(head.weight), bias=None if bias is None else hold(head.bias)
         )
     if support is not None and math.prod(shape) > 0:
-        head = head._replace(floor=_floor(call, head, support))
+        # A floor must meet the same rounding that found it, so the products stay wide.
+        head = head._replace(floor=_floor(call, head, support), temperature=None)
     flat = None if counted is None else xp.reshape(counted, (math.prod(shape),))
     kernel = call.engine.linear_scores if math.prod(shape) else _of_nothing
     log_probs, spread = (xp.reshape(x, shape) for x in kernel(head, flat, entropy, frozen_head))
@@ -113,7 +114,8 @@ def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> tile
     bias = call.variable("bias") / temperature if call.given("bias") else None
     dtype = xp.result_type(hidden.dtype, *(x.dtype for x in (weight, bias) if x is not None))
     hidden = xp.astype(xp.reshape(hidden, (tokens, call.shape[-1])), dtype, copy=False)
-    bias = None if bias is None else xp.astype(bias, dtype, copy=False)
+    if bias is not None:  # A token that is banned by -inf must not make 0 · inf.
+        bias = xp.astype(xp.where(bias < tiles.EXCLUDED, tiles.EXCLUDED, bias), dtype, copy=False)
     ids = call.engine.stop_gradient(xp.reshape(ids, (tokens,)))
     narrow = call.is_bfloat16("hidden") and call.is_bfloat16("weight")
     exact = narrow and dtype == xp.float32 and type(temperature) is float
