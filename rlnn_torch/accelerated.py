@@ -4,13 +4,14 @@ import os
 import warnings
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from rlnn_core.errors import require_extra
+
 _OLDEST_TRITON = 3, 4
-_TRITON_REFUSED = os.environ.get("RLNN_TRITON", "0") == "0"  # Until it has passed on a GPU.
+_TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"  # Opt-in until it has passed on a GPU.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
@@ -37,10 +38,10 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 def triton_kernels(*tensors: torch.Tensor) -> Any:
     """Their module, if all of `tensors` are plain ones on a single device that runs Triton."""
-    if is_transformed():
+    if not _TRITON_WANTED or is_transformed():
         return None
     lead = tensors[0]
-    if not (lead.is_cuda or (INTERPRETED and lead.is_cpu)) or _TRITON_REFUSED:
+    if not (lead.is_cuda or (INTERPRETED and lead.is_cpu)):
         return None
     device = lead.device
     for x in tensors:
@@ -52,8 +53,7 @@ def triton_kernels(*tensors: torch.Tensor) -> Any:
 @cache
 def _working_kernels(device: torch.device) -> Any:
     """Triton comes with Torch, even where it lacks a C compiler, a cache or a GPU that it knows."""
-    if find_spec("triton") is None:
-        return None
+    require_extra("triton", "triton")
     try:
         if tuple(map(int, import_module("triton").__version__.split(".")[:2])) < _OLDEST_TRITON:
             return None

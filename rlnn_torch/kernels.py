@@ -22,7 +22,7 @@ def gae_by_address(
     """GAE along the last axis, or None unless all are plain, contiguous CPU tensors."""
     rewards, values, next_values, terminated, cut = tensors
     shape, size = rewards.shape, rewards.numel()
-    if not (shape and size) or (kernel := _kernel()) is None:
+    if not (shape and size and rewards.is_cpu) or (kernel := _kernel()) is None:
         return None
     try:
         first = _address(rewards, float32, shape)
@@ -37,6 +37,8 @@ def gae_by_address(
             advantages, returns = map(from_numpy, np.empty((2, *shape), np.float32))
         out, summed = advantages.data_ptr(), returns.data_ptr()
     except RuntimeError:  # Sparse, or otherwise without plain memory.
+        return None
+    if not (out and summed):
         return None
     fine = kernel(
         first, second, third, dead, ended, out, summed, gamma, gamma * lam, shape[-1], size
