@@ -5,11 +5,10 @@ from statistics import geometric_mean
 import jax
 import mlx.core as mx
 import numpy as np
-import rlax
 import rlox
 import torch
+from gae_peers import with_rlax, with_torchrl
 from timing import ratio
-from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
 from workloads import GAMMA, LAM, SHAPES, agreeing_times, for_jax, for_torch, rollout
 
 from rlnn_core import TensorData, gae
@@ -38,28 +37,19 @@ def timed(shape):
     tensors, placed, in_mlx = for_torch(*arrays), for_jax(*arrays), list(map(mx.array, arrays))
     hosted, jitted = list(map(TensorData.from_native, arrays)), jax.jit(ours)
     flat = [rewards.ravel(), values.ravel(), ended.astype("f").ravel(), next_values[:, -1].copy()]
-    theirs = jax.jit(
-        jax.vmap(lambda r, d, v: rlax.truncated_generalized_advantage_estimation(r, d, LAM, v))
-    )
-    for_rlax = for_jax(
-        rewards, (GAMMA * ~ended).astype("f"), np.hstack([values, next_values[:, -1:]])
-    )
-    r, v, nv, flags = (x[..., None] for x in tensors)
     calls = {
         "Torch": lambda: ours(*tensors),
         "TensorData": lambda: ours(*hosted),
         "jit": lambda: jitted(*placed).block_until_ready(),
         "MLX": lambda: evaluated(ours(*in_mlx)),
         "rlox": lambda: rlox.compute_gae_batched_f32(*flat, shape[1], GAMMA, LAM)[0],
-        "rlax": lambda: theirs(*for_rlax).block_until_ready(),
+        "rlax": with_rlax(*arrays),
     }
     out = torch.empty_like(tensors[0])
     times = agreeing_times(calls, {"One pass": lambda: torch.addcmul(*tensors[:3], out=out)})
     # Apart, since they are slow enough to need fewer rounds, and leave the caches cold.
     slow = {
-        "TorchRL": lambda: vec_generalized_advantage_estimate(GAMMA, LAM, v, nv, r, flags, flags)[
-            0
-        ],
+        "TorchRL": with_torchrl(*tensors),
         "MLX loop": lambda: evaluated(looped(*in_mlx)),
     }
     return times, agreeing_times({name: calls[name] for name in ("Torch", "MLX")} | slow, rounds=2)

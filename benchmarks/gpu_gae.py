@@ -4,10 +4,9 @@ from statistics import geometric_mean
 
 import jax
 import numpy as np
-import rlax
 import torch
+from gae_peers import with_rlax, with_torchrl
 from timing import ratio
-from torchrl.objectives.value.functional import vec_generalized_advantage_estimate
 from workloads import GAMMA, LAM, SHAPES, agreeing_times, for_jax, for_torch, rollout
 
 from rlnn_core import gae
@@ -18,23 +17,15 @@ def ours(rewards, values, next_values, ended, axis=-1):
 
 
 def timed(shape):
-    rewards, values, next_values, ended = arrays = rollout(shape)
+    arrays = rollout(shape)
     tensors, placed, jitted = for_torch(*arrays), for_jax(*arrays), jax.jit(ours)
     first, out = [x.T.contiguous() for x in tensors], torch.empty_like(tensors[0])
-    theirs = jax.jit(
-        jax.vmap(lambda r, d, v: rlax.truncated_generalized_advantage_estimation(r, d, LAM, v))
-    )
-    for_rlax = for_jax(
-        rewards, (GAMMA * ~ended).astype("f"), np.hstack([values, next_values[:, -1:]])
-    )
-    r, v, nv, flags = (x[..., None] for x in tensors)
-    for_torchrl = GAMMA, LAM, v, nv, r, flags, flags
     calls = {
         "Torch": lambda: ours(*tensors).advantages,
         "Time first": lambda: ours(*first, axis=0).advantages.T,
         "jit": lambda: jitted(*placed).advantages.block_until_ready(),
-        "TorchRL": lambda: vec_generalized_advantage_estimate(*for_torchrl)[0],
-        "rlax": lambda: theirs(*for_rlax).block_until_ready(),
+        "TorchRL": with_torchrl(*tensors),
+        "rlax": with_rlax(*arrays),
     }
     limit = {"One pass": lambda: torch.addcmul(*tensors[:3], out=out)}
     return agreeing_times(calls, limit, rounds=7)

@@ -12,9 +12,10 @@ import torch
 from commands import DEVICE
 from liger_kernel.chunked_loss import LigerFusedLinearGRPOLoss
 from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as cross_entropy
-from timing import interleaved, ratio
+from timing import ratio
 from trl.kernels.chunked_logprob import ChunkedLogProbFunction
 from trl.kernels.logprob_entropy import selective_log_softmax_and_entropy
+from workloads import agreeing_times
 
 import rlnn_core as rl
 
@@ -95,8 +96,7 @@ def table(features):
             error = (torch.from_dlpack(got).float() - right).norm() / right.float().norm()
             assert error < 0.02, (name, error)
     calls = agreeing | others
-    waiting = {k: lambda call=call: (call(), torch.cuda.synchronize()) for k, call in calls.items()}
-    times = interleaved(waiting, rounds=5)
+    times = agreeing_times({}, calls, rounds=5)
     print(f"\n| {features:,} features | ms | rlnn on Torch against it | Extra MB |\n|{'---|' * 4}")
     for name, call in calls.items():
         speed = ratio(times[name], times["rlnn, Torch"])

@@ -123,8 +123,8 @@ def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> tile
 
 
 def _floor(call: Call[Any], head: tiles.Head, support: Support) -> Array:
-    layer = (None if x is None else call.engine.stop_gradient(x) for x in head[:3])
-    fixed = head._replace(**dict(zip(head._fields, layer, strict=False)))
+    hidden, weight, bias = (x if x is None else call.engine.stop_gradient(x) for x in head[:3])
+    fixed = head._replace(hidden=hidden, weight=weight, bias=bias)
 
     def of_block(hidden: Array, ids: Array) -> Array:
         logits = tiles.tile_logits(call.xp, fixed._replace(hidden=hidden))
