@@ -115,7 +115,7 @@ def scores_and_gradients(rl, dtype, layer, ids, mask, **options):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("confidence", [0.0, 0.25], ids=["unsure", "confident"])
 def test_scores_of_a_large_vocabulary_match_float64(rl, dtype, confidence):
-    tokens, features, vocabulary = (4500, 64, 50_257) if DEVICE != "cpu" else (9, 64, 1001)
+    tokens, features, vocabulary = 450 if DEVICE == "cpu" else 4500, 64, 50_257
     rng = np.random.default_rng(0)
     weight, ids = rng.normal(size=(vocabulary, features)), rng.integers(vocabulary, size=tokens)
     hidden = rng.normal(size=(tokens, features)) / 8 + confidence * weight[ids]
