@@ -34,6 +34,13 @@ def signature(member):
     except (TypeError, ValueError):
         return ""
     plain = [x.replace(annotation=x.empty) for x in given.parameters.values() if x.name != "self"]
+    if dataclasses.is_dataclass(member):  # A factory would hide the class's own default.
+        plain = [
+            x.replace(default=getattr(member, x.name, x.default))
+            if repr(x.default) == "<factory>"
+            else x
+            for x in plain
+        ]
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(plain)))
 
 

@@ -1,6 +1,7 @@
 """What it means for a class to belong to one backend."""
 
 from collections.abc import Callable
+from dataclasses import fields
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
@@ -25,8 +26,9 @@ class Bound:
     def _run(self, fn: Callable[..., R], **arguments: Any) -> R:
         return run_on(self.engine, fn, arguments)
 
-    def _settings(self) -> dict[str, Any]:
-        return dict(vars(self))
+    def _settings(self: Any) -> dict[str, Any]:
+        """A dataclass's fields. Torch 2.11 cannot compile a read of its `vars`."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 def bind(block: type[B], engine: BaseEngine) -> type[B]:

@@ -63,6 +63,10 @@ class NStep(Estimator):
         checks.whole_number("n", self.n, least=1)
         checks.settings(self, gamma=checks.UNIT)
 
+    def __hash__(self) -> int:
+        # Torch 2.11's compiler hashes an instance before it has an `n`.
+        return hash((getattr(self, "n", None), self.gamma))
+
     def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
         rewards, values, next_values = trajectory[:3]
         call = Call(rewards=rewards, values=values, mask=trajectory.mask)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
 from rlnn_core import checks
@@ -46,7 +46,7 @@ class _PolicyLoss(Bound):
 class SurrogateLoss(_PolicyLoss):
     """`policy_loss`, with its settings held."""
 
-    surrogate: Surrogate = PPO_CLIP
+    surrogate: Surrogate = field(default_factory=RatioClip)
     _: KW_ONLY
     ratio: Level = "token"
     advantages_per: Per = "token"
@@ -75,6 +75,10 @@ class SurrogateLoss(_PolicyLoss):
         """GMPO (Zhao et al. 2025): tokens are clipped in log space before their row's mean."""
         clip = LogRatioClip(clip_eps, clip_eps_high=clip_eps_high)
         return cls(clip, **{"ratio": "row", "reduce": "row_mean", **settings})
+
+
+# Set apart, since Torch 2.11 cannot compile a constructor that has an object as a default.
+SurrogateLoss.surrogate = PPO_CLIP
 
 
 @dataclass(frozen=True)
