@@ -31,8 +31,6 @@ UNTRACEABLE = {
         "ReinforcePlusPlus",
         "ReMax",
         "GroupAdvantage",
-        "SurrogateLoss",
-        "ClippedPolicyLoss",
         "linear_log_probs",
     ]
 }
