@@ -11,7 +11,7 @@ import torch
 from rlnn_core.errors import require_extra
 
 _OLDEST_TRITON = 3, 4
-_TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"  # Opt-in until it has passed on a GPU.
+_TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"  # Until the whole suite passes on a GPU.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 

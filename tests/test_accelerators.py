@@ -125,6 +125,25 @@ def test_the_triton_kernels(script, interpret, tmp_path):
     assert done.returncode == 0, done.stderr[-4000:]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
+@pytest.mark.parametrize(
+    ("capability", "hip", "version", "widens"),
+    [
+        ((9, 0), None, "2.11.0", True),
+        ((7, 5), None, "2.11.0", False),
+        ((9, 0), "6.4", "2.11.0", False),
+        ((9, 0), None, "2.7.1", False),
+    ],
+)
+def test_bfloat16_products_need_a_recent_gpu(capability, hip, version, widens, monkeypatch):
+    from rlnn_torch.triton_kernels.vocabulary import _products_can_widen
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    assert _products_can_widen.__wrapped__(torch.device("cuda")) is widens
+
+
 @pytest.mark.parametrize("name", [k for k, x in SPECS.items() if "state" not in x.traits])
 def test_no_function_reads_a_value_or_leaves_its_device(name):
     """A tensor on the meta device has no values, so any wait or copy to the host raises."""

@@ -5,6 +5,7 @@ out in float32, and lose nothing; only the slopes are rounded, as autograd's wou
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from rlnn_torch.triton_kernels import launch
 
 _WIDEST_BLOCK = 2048
 _EXCLUDED = tl.constexpr(tiles.EXCLUDED)
-_PRODUCTS_CAN_WIDEN = torch.__version__ >= "2.8"
 
 
 def scores(head: Head) -> Scores:
@@ -55,9 +55,18 @@ def gradients(
 
 def _factors(head: Head) -> tuple[torch.Tensor, float]:
     """`head.hidden`, as states in the dtype of the products and a number."""
-    if head.temperature is None or not _PRODUCTS_CAN_WIDEN:
+    if head.temperature is None or not _products_can_widen(head.hidden.device):
         return head.hidden, 1.0
     return tiles.given_states(xp, head), 1 / head.temperature
+
+
+@cache
+def _products_can_widen(device: torch.device) -> bool:
+    """Whether Torch can multiply bfloat16 there into float32."""
+    if device.type != "cuda":
+        return True
+    ampere = torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return ampere and torch.__version__ >= "2.8"
 
 
 def _tiles(head: Head, states: torch.Tensor, scale: float) -> Iterator[Any]:
