@@ -223,5 +223,14 @@ def detached(tree: Any) -> Any:
     return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, tree)
 
 
+def _settle_mkl() -> None:
+    """MKL picks a function's kernel on first use. Threads that race there can lose four digits."""
+    for dtype in (torch.float32, torch.float64):
+        one = torch.ones(1, dtype=dtype, device="cpu")
+        for function in (torch.exp, torch.log, torch.sqrt, torch.tanh, torch.sin, torch.cos):
+            function(one)
+
+
+_settle_mkl()
 ENGINE = register_backend(TorchEngine())
 register_scan_operator(ENGINE)

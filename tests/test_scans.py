@@ -155,3 +155,22 @@ def test_no_kernel_goes_behind_a_torch_transform(fn):
 
 def test_a_constant_group_is_zero_under_any_eps():
     assert not rlnn_core.group_advantages(np.ones((1, 3), "f"), eps=1e-40).any()
+
+
+FIRST_CALLS = """
+import os
+import numpy as np, torch
+import rlnn_torch
+
+x = np.random.default_rng(0).uniform(0.1, 2, 2100).astype("f")  # Enough for two threads.
+for name in ["exp", "log", "sqrt", "tanh"] * 40:
+    if not os.fork():
+        torch.set_num_threads(2)
+        got = getattr(torch, name)(torch.from_numpy(x)).numpy()
+        os._exit(int(abs(got / getattr(np, name)(x.astype(float)) - 1).max() > 1e-6))
+    assert os.wait()[1] == 0, name
+"""
+
+
+def test_a_first_threaded_call_on_torch_is_accurate():
+    subprocess.run([sys.executable, "-c", FIRST_CALLS], check=True, timeout=300)
