@@ -30,7 +30,8 @@ def _prefix():
     return prefix if works else []
 
 
-def run_isolated(*command, cwd, env=(), timeout=400):
+def run_isolated(*command, cwd, env=(), timeout=1500):
+    """The timeout is for hangs. MLX can take minutes to build its kernels on a slow machine."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     variables = {
         "PYTHONPATH": path,
