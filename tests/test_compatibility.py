@@ -28,19 +28,21 @@ MODULES = (
 )
 
 
+def built_defaults(member):
+    """What a factory gives in place of a class's own default, which a signature would hide."""
+    fields = dataclasses.fields(member) if dataclasses.is_dataclass(member) else ()
+    with_factory = [x for x in fields if x.default_factory is not dataclasses.MISSING]
+    return {x.name: x.default_factory() for x in with_factory if hasattr(member, x.name)}
+
+
 def signature(member):
     try:
         given = inspect.signature(member)
     except (TypeError, ValueError):
         return ""
     plain = [x.replace(annotation=x.empty) for x in given.parameters.values() if x.name != "self"]
-    if dataclasses.is_dataclass(member):  # A factory would hide the class's own default.
-        plain = [
-            x.replace(default=getattr(member, x.name, x.default))
-            if repr(x.default) == "<factory>"
-            else x
-            for x in plain
-        ]
+    built = built_defaults(member)
+    plain = [x.replace(default=built.get(x.name, x.default)) for x in plain]
     return re.sub(r" at 0x\w+", "", str(inspect.Signature(plain)))
 
 

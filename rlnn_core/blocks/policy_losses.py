@@ -77,7 +77,8 @@ class SurrogateLoss(_PolicyLoss):
         return cls(clip, **{"ratio": "row", "reduce": "row_mean", **settings})
 
 
-# Set apart, since Torch 2.11 cannot compile a constructor that has an object as a default.
+# Torch 2.11 cannot compile a constructor with an object as a default, hence the factory. It also
+# hashes an instance before building it, which reads this.
 SurrogateLoss.surrogate = PPO_CLIP
 
 
