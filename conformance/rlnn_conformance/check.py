@@ -40,6 +40,8 @@ class Property:
     """Whether it holds whatever the formula, so that it needs the oracle only for shapes."""
     uses: tuple[str, ...]
     """The optional arguments that it cannot do without."""
+    real: float
+    """Of the example budget, once more, for inputs of the sizes and values that training gives."""
 
     @property
     def name(self) -> str:
@@ -81,13 +83,14 @@ def promise(
     lacks: Lack = lambda engine: None,
     foreign: Literal["required", "advised", "never"] = "required",
     any_formula: bool = False,
+    real: float = 0.0,
 ) -> Callable[[Body], Property]:
     def applies(spec: Spec) -> bool:
         return bool(when(spec)) and (needs is None or needs in spec.traits)
 
     uses = {"mask": ("mask",), "reduce": ("mask", "denominator")}.get(needs or "", ())
     return lambda body: Property(
-        body, level, share, shrinks, applies, lacks, foreign, any_formula, uses
+        body, level, share, shrinks, applies, lacks, foreign, any_formula, uses, real
     )
 
 

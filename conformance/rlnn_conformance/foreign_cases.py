@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from rlnn_conformance import backend
-from rlnn_conformance.oracle.advantages import episodes
 from rlnn_conformance.spec import EVERY_ROW, Spec, Stated
 from rlnn_conformance.specs import SPECS
 from rlnn_conformance.strategies import Case, Draw, arrays_of
@@ -84,8 +82,13 @@ def _is_ordinary(case: Case) -> bool:
 def _chained(case: Case) -> Case:
     """Within an episode the next value is the next step's value, which a function may rely on."""
     if {"values", "next_values", "terminated"} <= case.keys():
-        flags = case["terminated"], case.get("truncated"), case.get("mask")
-        for episode in episodes(*flags, case.get("axis", -1)):
-            for step, successor in pairwise(episode):
-                case["next_values"][step] = case["values"][successor]
+        ended = case["terminated"] | case.get("truncated", False)
+        arrays = (case["values"], case["next_values"], ended, case.get("mask", ended | True))
+        values, next_values, ended, mask = (
+            np.moveaxis(x, case.get("axis", -1), -1) for x in arrays
+        )
+        counted = np.argwhere(mask)
+        same_row = np.all(counted[:-1, :-1] == counted[1:, :-1], axis=-1)
+        goes_on = same_row & ~ended[tuple(counted[:-1].T)]
+        next_values[tuple(counted[:-1][goes_on].T)] = values[tuple(counted[1:][goes_on].T)]
     return case

@@ -6,8 +6,8 @@ from typing import Any
 from rlnn_conformance import foreign, runner
 from rlnn_conformance.backend import BackendLike, checks_of, find
 from rlnn_conformance.conventions import Declared
+from rlnn_conformance.real_inputs import replayed
 from rlnn_conformance.report import Result
-from rlnn_conformance.strategies import ReplayedDraw
 
 
 def reproduce(
@@ -28,7 +28,7 @@ def reproduce(
         checks = foreign.checks_of(
             foreign.subject_of(fn, check.partition(".")[0], backend, convention, names)
         )
-    runner.attempt(runner.selected(checks, check)[0], ReplayedDraw(draws))
+    runner.attempt(runner.selected(checks, check)[0], replayed(draws))
 
 
 def snippet(result: Result, arguments: Mapping[str, str], imports: Sequence[str] = ()) -> str:

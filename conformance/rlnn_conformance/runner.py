@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from hypothesis.errors import HypothesisException
 
 from rlnn_conformance.check import Check
+from rlnn_conformance.real_inputs import real_draws, replayed
 from rlnn_conformance.report import Result, Status
 from rlnn_conformance.strategies import (
     SHAPES,
     Draw,
     HypothesisDraw,
-    ReplayedDraw,
     Shape,
     UniformDraw,
 )
@@ -108,6 +108,8 @@ def find_violation(
         for _ in range(budget - searched):
             attempt(check, UniformDraw(rng))
         found = _search(check, searched, seed, shrink=False) if searched else None
+        for draw in real_draws(check, examples, seed) if found is None else ():
+            attempt(check, draw)
     except Violation as violation:
         found = violation
     if found is None or not (shrink and searchable):
@@ -136,7 +138,7 @@ def attempt(check: Check, draw: Draw) -> None:
                 check.prop.body(check.subject, draw)
             if served:  # The shared maths, which a kernel has hidden, serves other devices.
                 with mock.patch.object(engine, "fused", lambda *_: None):  # noqa: PT008
-                    check.prop.body(check.subject, ReplayedDraw(draw.history))
+                    check.prop.body(check.subject, replayed(draw.history))
     except HypothesisException:
         raise
     except Violation as violation:

@@ -25,7 +25,12 @@ SHAPES: tuple[Shape, ...] = ((1, 1), (1, 3), (3, 3), (3, 5))
 class Draw(ABC):
     """Inputs made from two primitives. The first choice, and zero bytes, are the simplest."""
 
+    real = False
+    """Whether the inputs are those of training, and not the small grid's."""
+
     def __init__(self) -> None:
+        self.cases: list[Case] = []
+        """Every case that a subject was tried on, so that a report can state their range."""
         self.shapes: Sequence[Shape] = SHAPES
         self.history: list[int | str] = []
         """Every draw so far, for `ReplayedDraw`."""

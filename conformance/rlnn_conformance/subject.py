@@ -28,7 +28,8 @@ class Subject:
 
     def draw(self, draw: Draw, *shapes: Shape) -> Case:
         draw.shapes = shapes or draw.shapes
-        return self.spec.draw(draw)
+        draw.cases.append(case := self.spec.draw(draw))
+        return case
 
     def draw_masked(self, draw: Draw, *shapes: Shape) -> Case:
         """A case that surely has a mask."""
