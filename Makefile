@@ -4,12 +4,15 @@ export DEVICE ?= cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: run test test-verl test-installs test-lowest test-gpu lint bench audit
+.PHONY: run test test-all test-verl test-installs test-lowest test-gpu lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
 
 test: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet -m 'not slow'
+
+test-all: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
 
 # verl pins other versions of transformers and tensordict, so it has its own environment.
