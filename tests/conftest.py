@@ -45,13 +45,3 @@ def tiny(tmp_path_factory):
     from tiny_models import write_model
 
     return cache(lambda family="llama": write_model(tmp_path_factory.mktemp(family), family))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _spend_less_on_compiling(tmp_path_factory):
-    """Most of the suite's time is XLA's, on tiny programs that many tests share."""
-    import jax
-
-    import_module("rlnn_jax").ENGINE.tune_for_tiny_arrays()
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("xla")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

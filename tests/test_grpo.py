@@ -1,13 +1,15 @@
 """GRPO on tiny models: one answer on every backend, however the work is arranged."""
 
 import logging
+import re
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import mlx.core as mx
 import mlx_lm
 import numpy as np
+import plain_language
 import pytest
 import torch
 import transformers
@@ -156,6 +158,7 @@ def test_a_group_without_signal_skips_the_backward_pass_and_changes_nothing(tiny
     assert_close(*gradients, 1e-6)
 
 
+@pytest.mark.one_backend
 def test_an_update_with_nothing_scored_changes_nothing(rl, tiny):
     agent = grpo(rl, tiny(), rewards=[lambda completions: [None] * len(completions)])
     before, record = agent.weights(), agent.step()
@@ -186,6 +189,7 @@ def test_greedy_replies_are_those_of_transformers(rl, tiny):
         assert reply == agent.tokenizer.decode(whole[0, ids.shape[1] :].tolist())
 
 
+@pytest.mark.one_backend
 def test_it_learns(rl, tiny):
     agent = grpo(rl, tiny(), {"num_generations": 8})
     before = agent.evaluate()
@@ -268,50 +272,30 @@ def test_what_does_not_apply_is_said_once(tiny, caplog):
     assert caplog.text.count("use_compile does not apply") == 1
 
 
-BASE = {"num_iterations": 2, "kl_coeff": 0.1, "rewards": ("tiny_models:sevens", "format")}
-BASE |= {"format_pattern": ".*[0-4]", "max_updates": 3}
+BASE = {"num_iterations": 2, "kl_coeff": 0.1, "learning_rate": 2e-3}
 CHANGES = {
-    "dtype": "bfloat16",
-    "lora": LoRAConfig(2),
-    "seed": 1,
-    "eval_fraction": 0.5,
-    "prompt_column": "other",
-    "system_prompt": "abc",
-    "use_chat_template": False,
-    "max_prompt_length": 2,
-    "rewards": ("format",),
-    "reward_weights": (1.0, 9.0),
-    "format_pattern": ".*2.*",
-    "num_generations": 3,
-    "max_new_tokens": 3,
-    "max_completion_length": 2,
-    "temperature": 0.5,
-    "top_k": 3,
-    "top_p": 0.5,
-    "steps": 4,
-    "max_updates": 2,
-    "max_train_samples": 3,
-    "batch_size": 1,
-    "gradient_accumulation_steps": 2,
-    "num_iterations": 1,
-    "learning_rate": 1e-3,
-    "lr_scheduler_type": "linear",
-    "warmup_ratio": 0.9,
-    "max_grad_norm": 1e-3,
-    "adam_beta1": 0.5,
-    "adam_beta2": 0.5,
-    "weight_decay": 0.5,
-    "clip_eps": 0.01,
-    "clip_eps_high": 0.01,
-    "kl_coeff": 0.0,
-    "kl_estimator": "k2",
-    "entropy_filter": EntropyFilterConfig(True),
-}
-CHOICES = {
-    "preset": ("trl", "verl", "tunix", "mlx-lm-lora"),
-    "loss": ("gspo", "gmpo", "cispo", "sapo", "reinforce"),
-    "advantage": ("mean", "batch", "leave_one_out", "whitened"),
-    "aggregation": ("row_mean", "row_sum", "dr_grpo"),
+    "num_generations": [3],
+    "max_completion_length": [2],
+    "temperature": [0.5],
+    "top_k": [3],
+    "top_p": [0.5],
+    "num_iterations": [1],
+    "learning_rate": [1e-3],
+    "lr_scheduler_type": ["linear"],
+    "warmup_ratio": [1.0],
+    "max_grad_norm": [1e-3],
+    "adam_beta1": [0.5],
+    "adam_beta2": [0.5],
+    "weight_decay": [0.5],
+    "clip_eps": [0.01],
+    "clip_eps_high": [0.01],
+    "kl_coeff": [0.0],
+    "kl_estimator": ["k2"],
+    "entropy_filter": [EntropyFilterConfig(True)],
+    "preset": ["trl", "verl", "tunix", "mlx-lm-lora"],
+    "loss": ["gspo", "gmpo", "cispo", "sapo", "reinforce"],
+    "advantage": ["mean", "batch", "leave_one_out", "whitened"],
+    "aggregation": ["row_mean", "row_sum", "dr_grpo"],
 }
 # Each has a test of its own, here or among those of runs and of data.
 ELSEWHERE = {
@@ -321,21 +305,110 @@ ELSEWHERE = {
     *("logging_steps", "log_jsonl", "save_steps", "eval_steps", "eval_samples"),
     *("eval_every_updates", "eval_subset_size", "eval_max_new_tokens"),
     *("reward_model", "data_parallel", "executor", "ray_address", "ray_cpus", "ray_gpus"),
+    *("dtype", "lora", "seed", "eval_fraction", "prompt_column", "system_prompt"),
+    *("use_chat_template", "max_prompt_length", "rewards", "reward_weights", "format_pattern"),
+    *("max_new_tokens", "steps", "max_updates", "max_train_samples", "batch_size"),
+    "gradient_accumulation_steps",
 }
 
 
 @cache
 def trained(folder, **change):
-    rows = [{**row, "other": row["prompt"][::-1]} for row in ROWS]
-    weights = grpo(rlnn_torch, folder, {**BASE, **change}, data=rows).learn().weights()
-    return np.concatenate([x.ravel() for x in weights.values()]).tobytes()
+    make = partial(grpo, rlnn_torch, folder, {**BASE, **change})
+    return plain_language.side_by_side(make, plain_language.GRPO, sevens, 2)
 
 
-@pytest.mark.parametrize("name", [x.name for x in fields(SMALL) if x.name not in ELSEWHERE])
-def test_each_setting_changes_the_result(tiny, name):
-    values = CHOICES.get(name) or [CHANGES[name]]
-    results = [trained(tiny()), *(trained(tiny(), **{name: value}) for value in values)]
-    assert len(set(results)) == len(results)
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        (x.name, value)
+        for x in fields(SMALL)
+        if x.name not in ELSEWHERE
+        for value in CHANGES[x.name]
+    ],
+)
+def test_each_setting_gives_the_papers_update(tiny, name, value):
+    base = {"learning_rate": 1e-2} if value == "verl" else {}  # So that its dual clip bites.
+    usual, changed = trained(tiny(), **base), trained(tiny(), **base, **{name: value})
+    for (ours, record), (theirs, expected) in (usual, changed):
+        assert plain_language.distance(ours, theirs) < 1e-3
+        assert record["loss"] == pytest.approx(expected["loss"], rel=1e-4, abs=1e-5)
+    assert plain_language.distance(changed[1][0], usual[1][0]) > 1e-2, "the change must show"
+
+
+def drawn(folder, settings):
+    """The prompts and the completions of each update."""
+    updates = []
+
+    def noting(prompts, completion_ids):
+        updates.append((prompts, completion_ids))
+        return [0.0] * len(prompts)
+
+    grpo(rlnn_torch, folder, {"max_new_tokens": 1, **settings}, rewards=[noting]).learn()
+    return updates
+
+
+@pytest.mark.parametrize(
+    ("settings", "prompts"),
+    [
+        ({"max_updates": 2, "batch_size": 3}, [3, 3]),
+        ({"max_updates": 1, "gradient_accumulation_steps": 3}, [6]),
+        ({"max_train_samples": 3}, [2, 1]),
+        ({"max_train_samples": 3, "max_updates": 1, "steps": 3}, [2, 1, 2]),
+        ({"eval_fraction": 0.75, "batch_size": 6}, [6, 4]),
+    ],
+)
+def test_the_settings_count_each_updates_prompts(tiny, settings, prompts):
+    assert [len(x) / SMALL.num_generations for x, _ in drawn(tiny(), settings)] == prompts
+
+
+def test_a_seed_repeats_and_completions_end_at_their_limit(tiny):
+    first, again, other = (
+        drawn(tiny(), {"steps": 1, "max_new_tokens": 3, "seed": seed})[0] for seed in (0, 0, 1)
+    )
+    assert first == again
+    assert (first[0] == other[0], first[1] == other[1]) == (False, False)
+    assert all(len(ids) == 3 or (len(ids) < 3 and ids[-1] == END) for ids in first[1] + other[1])
+
+
+@pytest.mark.parametrize(
+    ("settings", "text"),
+    [
+        ({}, "<turn>ab1<end><turn>"),
+        ({"prompt_column": "other"}, "<turn>c2<end><turn>"),
+        ({"system_prompt": "cc"}, "<turn>cc<end><turn>ab1<end><turn>"),
+        ({"use_chat_template": False}, "ab1"),
+        ({"max_prompt_length": 3}, "1<end><turn>"),
+    ],
+)
+def test_the_settings_shape_what_the_model_reads(tiny, settings, text):
+    rows, read = [{"prompt": "ab1", "other": "c2"}], []
+    agent = grpo(rlnn_torch, tiny(), settings, data=rows, eval_data=rows)
+    agent.model.lm.base_model.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0]))
+    agent.step()
+    assert "".join(TOKENS[token] for token in read[0][0]) == text
+
+
+def test_named_rewards_are_weighted(tiny):
+    settings = {"rewards": ("tiny_models:sevens", "format"), "reward_weights": (2.0, 9.0)}
+    record = grpo(rlnn_torch, tiny(), {**settings, "format_pattern": ".*[0-4]"}).step()
+    texts = []
+    grpo(
+        rlnn_torch, tiny(), rewards=[lambda completions: texts.extend(completions) or [0] * 8]
+    ).step()
+    matching = np.mean([bool(re.fullmatch(".*[0-4]", text)) for text in texts])
+    assert 0 < matching < 1
+    assert record["reward_mean"] == pytest.approx(2 * np.mean(sevens(texts)) + 9 * matching)
+
+
+def test_lora_adds_alpha_over_rank_times_its_product(tiny, tmp_path):
+    agent = grpo(rlnn_torch, tiny(), {"lora": LoRAConfig(2, 6.0, ("q_proj",))}).learn(1)
+    agent.export(tmp_path / "model")
+    adapters, layer = agent.weights(), "model.layers.0.self_attn.q_proj"
+    first, second = (adapters[name] for name in sorted(adapters) if name.startswith(layer))
+    assert (len(adapters), first.shape, second.shape) == (4, (2, 64), (64, 2))
+    new, old = (loaded(x).state_dict()[f"{layer}.weight"] for x in (tmp_path / "model", tiny()))
+    assert_close({layer: (new - old).numpy()}, {layer: 3 * second @ first}, 1e-6)
 
 
 @pytest.mark.parametrize(

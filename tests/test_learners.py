@@ -8,6 +8,7 @@ from importlib import import_module
 
 import gymnasium as gym
 import numpy as np
+import plain_learners
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
@@ -23,6 +24,7 @@ each_learner = pytest.mark.parametrize("name", CONFIGS)
 
 
 @pytest.mark.parametrize("name", ["SAC", "TD3"])
+@pytest.mark.one_backend
 def test_it_learns_a_continuous_action(rl, name):
     def env():
         return Bandit(Box(-0.8, 0.8, (1,)), Box(9, 11, (1,)), lambda s, a: -abs(a - 10 - s).item())
@@ -36,6 +38,7 @@ def test_it_learns_a_continuous_action(rl, name):
 @pytest.mark.parametrize(
     "settings", [{"n_step": 1, "double_dqn": False}, {"n_step": 2, "prioritized": True}], ids=str
 )
+@pytest.mark.one_backend
 def test_dqn_finds_the_true_values(rl, settings):
     class Ending(Countdown):
         def step(self, action):
@@ -53,6 +56,7 @@ def test_dqn_finds_the_true_values(rl, settings):
 
 
 @pytest.mark.parametrize("shape", [(8, 8, 1), (3, 8, 8)])
+@pytest.mark.one_backend
 def test_images_get_convolutions(rl, shape):
     agent = make(rl, "DQN", lambda: BrightSide(shape), settings={"learning_rate": 0.003})
     assert agent.weights()["q.kernel0"].shape == (16, 3, 3, min(shape))
@@ -84,40 +88,53 @@ def test_twenty_updates_agree_across_backends(name):
 
 
 CHANGES = {
-    "num_envs": 2,
     "learning_rate": 0.01,
     "schedule": "cosine",
     "gamma": 0.5,
-    "hidden": (8,),
     "activation": "tanh",
-    "buffer_size": 20,
-    "batch_size": 8,
-    "learning_starts": 16,
-    "train_every": 3,
-    "gradient_steps": 2,
-    "max_grad_norm": 1e-3,
+    "max_grad_norm": 1e-5,
     "tau": 0.5,
     "alpha": 0.1,
     "auto_entropy": False,
     "target_entropy": 3.0,
     "policy_delay": 3,
-    "exploration_noise": 0.5,
     "target_noise": 0.0,
     "noise_clip": 0.01,
     "double_dqn": False,
-    "n_step": 5,
     "target_update_every": 2,
-    "final_epsilon": 1.0,
-    "exploration_steps": 10_000,
-    "prioritized": True,
-    "priority_alpha": 1.0,
-    "priority_beta": 0.0,
+}
+# Each has a test of its own.
+OF_THE_LOOP = {
+    *("network", "log_steps", "num_envs", "buffer_size", "batch_size", "learning_starts"),
+    *("train_every", "gradient_steps", "exploration_noise", "final_epsilon", "exploration_steps"),
+    *("hidden", "n_step", "prioritized", "priority_alpha", "priority_beta"),
 }
 
 
 @cache
+def experience(name):
+    """Made up, so that the rewards are small beside the values and some episodes end."""
+    rng, shape = np.random.default_rng(0), (16, 4 if name == "DQN" else 3)
+    return [
+        Transitions(
+            rng.normal(size=shape),
+            rng.integers(2, size=16) if name == "DQN" else rng.uniform(-1, 1, (16, 1)),
+            rng.normal(size=16) / 10,
+            rng.normal(size=shape),
+            rng.random(16) < 0.2,
+        )
+        for _ in range(6)
+    ]
+
+
+@cache
 def trained(name, **settings):
-    return make(rlnn_torch, name, settings={"learning_rate": 0.02, **settings}).learn(80)
+    agent = make(rlnn_torch, name, settings={"learning_rate": 0.02, **settings})
+    plain = getattr(plain_learners, name)(agent)
+    for at, batch in enumerate(experience(name)):
+        agent.update(batch, progress=at / 8)
+        plain.update(batch, at / 8)
+    return agent, plain
 
 
 @pytest.mark.parametrize(
@@ -126,13 +143,77 @@ def trained(name, **settings):
         (name, setting.name)
         for name in ("SAC", "TD3", "DQN")
         for setting in fields(CONFIGS[name])
-        if setting.name not in ("network", "log_steps")
+        if setting.name not in OF_THE_LOOP
     ],
 )
-def test_each_setting_changes_the_result(name, setting):
-    base = {"prioritized": True} if setting.startswith("priority") else {}
-    base |= {"target_update_every": 100, "train_every": 1} if setting == "double_dqn" else {}
-    assert gap(trained(name, **base, **{setting: CHANGES[setting]}), trained(name, **base)) > 0
+def test_each_setting_gives_the_papers_update(name, setting):
+    usual, changed = trained(name), trained(name, **{setting: CHANGES[setting]})
+    assert max(gap(*usual), gap(*changed)) < 1e-5
+    assert gap(usual[1], changed[1]) > 1e-4, "the change must be large enough to see"
+
+
+@pytest.mark.parametrize("name", ["SAC", "TD3", "DQN"])
+def test_the_loops_settings_set_its_counts(name):
+    settings = {"num_envs": 2, "train_every": 3, "gradient_steps": 4, "learning_starts": 25}
+    settings |= {"buffer_size": 20, "batch_size": 7}
+    agent = make(rlnn_torch, name, settings=settings).learn(48)
+    assert agent.updates == 4 * len([30, 36, 42, 48])
+    assert (len(agent._replay), len(agent.sample().rewards)) == (20, 7)
+    assert agent.collect().rewards.shape == (2, 3)
+
+
+@each_learner
+def test_hidden_sets_the_layers_of_every_network(name):
+    weights = make(rlnn_torch, name, settings={"hidden": (8, 5)}).weights()
+    assert {x.shape for key, x in weights.items() if key.endswith("weight1")} == {(5, 8)}
+    assert {x.shape[1] for key, x in weights.items() if key.endswith("weight2")} == {5}
+
+
+def test_td3_explores_with_its_noise():
+    agent = make(rlnn_torch, "TD3", settings={"learning_starts": 0, "exploration_noise": 0.25})
+    observations = np.zeros((4000, 3))
+    noise = (agent.explore(observations) - agent.act(observations)) / 2  # Half of the range.
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 0.25), abs=0.01)
+
+
+@pytest.mark.parametrize(("steps", "epsilon"), [(0, 1.0), (10, 0.8), (40, 0.2), (60, 0.2)])
+def test_dqn_explores_less_and_less(steps, epsilon):
+    settings = {"learning_starts": 0, "final_epsilon": 0.2, "exploration_steps": 40}
+    agent, observations = (
+        make(rlnn_torch, "DQN", settings=settings).learn(steps),
+        np.ones((4000, 4)),
+    )
+    strays = agent.explore(observations) != agent.act(observations)
+    assert strays.mean() == pytest.approx(epsilon / 2, abs=0.02)
+
+
+def test_dqn_sums_n_steps():
+    agent = make(rlnn_torch, "DQN", Countdown, settings={"n_step": 2, "gamma": 0.5})
+    agent.remember(agent.collect(length=30))
+    batch = agent.sample()
+    windows = zip(batch.observations[:, 0], batch.rewards, batch.discounts, strict=True)
+    assert set(windows) == {(0, 1 + 2 / 2, 0.5), (1, 2 + 3 / 2, 0.5), (2, 3, 1)}
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(1.0, 0.0), (0.5, 0.6)])
+def test_dqn_draws_by_priority_and_weighs_it_back(alpha, beta):
+    seen = []
+
+    def noting(values, old_values, targets, mask, weights):
+        seen.append(((targets - values).detach().abs().numpy(), weights.numpy()))
+        return rlnn_torch.ClippedValueLoss()(values, old_values, targets)
+
+    settings = {"prioritized": True, "priority_alpha": alpha, "priority_beta": beta}
+    settings |= {"learning_rate": 0.0, "batch_size": 3000, "n_step": 1}
+    agent = make(rlnn_torch, "DQN", Countdown, settings=settings, value_loss=noting)
+    agent.remember(agent.collect(length=3))
+    for _ in range(2):
+        agent.update(progress=0.25)
+    errors, weights = seen[1]
+    sizes, counts = np.unique(errors.round(4), return_counts=True)
+    assert counts == pytest.approx(3000 * sizes**alpha / (sizes**alpha).sum(), abs=2)
+    exponent = alpha * (beta + (1 - beta) * 0.25)
+    assert (len(sizes), weights) == (3, pytest.approx((errors.min() / errors) ** exponent, 1e-4))
 
 
 def halved(target):
@@ -156,15 +237,23 @@ def test_a_swapped_part_does_what_the_setting_does(name, part, same_as):
 
 
 @pytest.mark.parametrize(
-    ("name", "part"),
+    ("name", "part", "trains"),
     [
-        ("SAC", {"actor_loss": partial(rlnn_core.sac_actor_loss, denominator=1e12)}),
-        ("TD3", {"actor_loss": partial(rlnn_core.td3_actor_loss, denominator=1e12)}),
-        *((name, {"value_loss": rlnn_torch.HuberValueLoss(0.1)}) for name in ("SAC", "TD3", "DQN")),
+        *((name, "actor_loss", ["actor"]) for name in ("SAC", "TD3")),
+        *((name, "value_loss", ["q1", "q2"]) for name in ("SAC", "TD3")),
+        ("DQN", "value_loss", ["q"]),
     ],
 )
-def test_a_swapped_loss_is_used(name, part):
-    assert gap(make(rlnn_torch, name, **part).learn(64), make(rlnn_torch, name).learn(64)) > 1e-5
+def test_a_swapped_loss_alone_trains_its_networks(name, part, trains):
+    flat = {
+        "actor_loss": lambda x, *_, **__: 0 * x.sum(),
+        "value_loss": lambda x, *_: rlnn_core.Loss(0 * x.sum(), {}),
+    }
+    agent = make(rlnn_torch, name, **{part: flat[part]})
+    before, after = agent.weights(), agent.learn(40).weights()
+    moved = {k.partition(".")[0] for k, x in after.items() if (x != before[k]).any()}
+    online = {"q"} if name == "DQN" else {"actor", "q1", "q2"}
+    assert online - moved == set(trains)
 
 
 @each_learner
@@ -211,7 +300,7 @@ def test_python_memory_is_flat_once_the_buffer_is_full(name):
             held.append(sum(trace.size for trace in ours.traces))
     finally:
         tracemalloc.stop()
-    assert held[1] - held[0] < 4_000
+    assert 0 < held[1] < held[0] + 4_000
 
 
 @pytest.mark.parametrize(
@@ -229,6 +318,7 @@ def test_an_unsupported_space_is_refused(name, space, words):
 
 
 @pytest.mark.parametrize("name", ["SAC", "TD3", "DQN"])
+@pytest.mark.one_backend
 def test_divergence_names_its_step_and_is_never_saved(rl, name, tmp_path):
     space = gym.make(ENVS[name]).action_space
     env = partial(Bandit, Discrete(2), space, lambda s, a: 1e38)

@@ -59,13 +59,36 @@ def test_backends_export_the_same_names(rl):
     assert {*api.__all__, *learner_api.__all__} <= set(rl.__all__) & set(rlnn_core.__all__)
 
 
-def test_each_backend_meets_the_protocols(rl):
-    assert isinstance(rl.GAE(), rlnn_core.AdvantageEstimator)
-    assert isinstance(rl.ClippedPolicyLoss(), rlnn_core.PolicyLoss)
-    assert isinstance(rl.ClippedValueLoss(), rlnn_core.ValueLoss)
-    assert isinstance(rl.EntropyTuner(), rlnn_core.EntropyTuner)
-    assert isinstance(rl.ENGINE, rlnn_core.Engine)
-    assert isinstance(rl.ENGINE.runtime(), rlnn_core.Runtime)
+def test_each_backend_meets_the_protocols(rl, native, host):
+    """Each is called as its protocol says, since `isinstance` takes any callable for a loss."""
+    x, zeros, mask = native([[1.0, 3.0]]), native([[0.0, 0.0]]), native([[True, False]])
+    for loss, given, whole, masked in (
+        (rl.ClippedPolicyLoss(), (zeros, zeros, x), -2, -1),
+        (rl.ClippedValueLoss(), (zeros, zeros, x), 2.5, 0.5),
+    ):
+        for extra, expected in (((), whole), ((None,), whole), ((mask,), masked)):
+            result = loss(*given, *extra)
+            assert (type(result), host(result.value)) == (rlnn_core.Loss, expected)
+            assert host(result.metrics["clip_fraction"]) == 0
+
+    estimator = rl.GAE(0.5, 1.0)
+    fields = {"values": zeros, "next_values": zeros, "terminated": zeros}
+    estimate = estimator(rl.Trajectory(x, **{name: fields[name] for name in estimator.requires}))
+    assert (type(estimate), host(estimate.returns).tolist()) == (rlnn_core.Estimate, [[2.5, 3]])
+
+    tuner = rl.EntropyTuner(0.1)
+    assert (tuner.alpha(), tuner.update(x, -1.0)) == (1, -1)
+    assert tuner.alpha() == pytest.approx(np.exp(0.1))
+
+
+def test_each_backend_has_every_member_of_the_protocols(rl):
+    for protocol, member in (
+        (rlnn_core.AdvantageEstimator, rl.GAE()),
+        (rlnn_core.EntropyTuner, rl.EntropyTuner()),
+        (rlnn_core.Engine, rl.ENGINE),
+        (rlnn_core.Runtime, rl.ENGINE.runtime()),
+    ):
+        assert (isinstance(member, protocol), isinstance(print, protocol)) == (True, False)
 
 
 def test_every_formula_has_a_conformance_spec():

@@ -1,10 +1,13 @@
 from dataclasses import fields, replace
+from functools import cache
 from importlib import import_module
 
 import gymnasium as gym
 import numpy as np
+import plain_learners
 import pytest
 from gymnasium.spaces import Box, Discrete
+from small_learners import gap
 from toy_envs import Bandit
 
 import rlnn_torch
@@ -13,6 +16,7 @@ from rlnn_core import PPOConfig
 SMALL = PPOConfig(num_envs=4, rollout_steps=16, minibatch_size=32, hidden=(16,), learning_rate=0.02)
 
 
+@pytest.mark.one_backend
 def test_it_learns_a_choice(rl):
     def env():
         return Bandit(Discrete(3, start=5), Discrete(3, start=-1), lambda s, a: float(a == s - 6))
@@ -23,6 +27,7 @@ def test_it_learns_a_choice(rl):
     assert agent.act(7) == 1
 
 
+@pytest.mark.one_backend
 def test_it_learns_a_continuous_action(rl):
     def env():
         return Bandit(Box(-1, 1, (1, 1)), Box(9, 11, (1, 1)), lambda s, a: -abs(a - 10 - s).item())
@@ -68,24 +73,37 @@ CHANGES = {
     "whiten_advantages": False,
     "max_grad_norm": 100,
     "adam_eps": 0.1,
-    "hidden": (),
+    "hidden": (8,),
     "activation": "relu",
     "clip_schedule": "linear",
     "entropy_schedule": "cosine",
     "target_kl": 1e-9,
-    "normalize_observations": True,
 }
 
 
-@pytest.mark.parametrize(
-    "name", [x.name for x in fields(PPOConfig) if x.name not in ("network", "data_parallel")]
-)
-def test_each_setting_changes_the_result(name):
-    base = replace(SMALL, entropy_coef=0.01, clip_eps=0.05)
-    changed = weights_after(replace(base, **{name: CHANGES[name]}))
-    assert not np.array_equal(changed, weights_after(base))
+@cache
+def updated(**change):
+    config = replace(SMALL, **{"entropy_coef": 0.05, "clip_eps": 0.05, **change})
+    agent = rlnn_torch.PPO(lambda: gym.make("CartPole-v1", max_episode_steps=12), config)
+    rollout = agent.collect()
+    assert rollout.rewards.shape == (config.num_envs, config.rollout_steps)
+    plain = plain_learners.PPO(agent)
+    agent.update(rollout, progress=0.25)
+    plain.update(rollout, 0.25)
+    return agent, plain
 
 
+ELSEWHERE = ("network", "data_parallel", "normalize_observations")
+
+
+@pytest.mark.parametrize("name", [x.name for x in fields(PPOConfig) if x.name not in ELSEWHERE])
+def test_each_setting_gives_the_papers_update(name):
+    usual, changed = updated(), updated(**{name: CHANGES[name]})
+    assert max(gap(*usual), gap(*changed)) < 1e-5
+    assert gap(usual[1], changed[1]) > 1e-4, "the change must be large enough to see"
+
+
+@pytest.mark.one_backend
 def test_the_kl_stop_ends_an_update_early(rl):
     steps = []
     for target_kl in (None, 1e-9):
@@ -126,6 +144,7 @@ def test_parts_can_be_swapped(part, same_as):
     np.testing.assert_allclose(swapped, configured, atol=1e-6, rtol=0)
 
 
+@pytest.mark.one_backend
 def test_reset_steps_enter_no_loss(rl):
     metrics = []
     for reward in (0.0, 1000.0):

@@ -104,6 +104,7 @@ def test_kernels_serve_threads_and_forks_with_nowhere_to_keep_a_cache(tmp_path):
     blocked = tmp_path / "rlnn_core/kernels/__pycache__"
     blocked.touch()  # A file in a folder's place stops even root.
     variables = {**os.environ, "XDG_CACHE_HOME": str(blocked), "HOME": str(blocked)}
+    del variables["NUMBA_CACHE_DIR"]
     command = [sys.executable, "-c", SAFETY, tmp_path]
     subprocess.run(command, cwd=tmp_path, env=variables, check=True, timeout=120)
     assert not list(tmp_path.rglob("*.nbi"))
@@ -173,4 +174,5 @@ for name in ["exp", "log", "sqrt", "tanh"] * 40:
 
 
 def test_a_first_threaded_call_on_torch_is_accurate():
-    subprocess.run([sys.executable, "-c", FIRST_CALLS], check=True, timeout=300)
+    unlimited = {k: x for k, x in os.environ.items() if not k.endswith("_NUM_THREADS")}
+    subprocess.run([sys.executable, "-c", FIRST_CALLS], env=unlimited, check=True, timeout=300)

@@ -3,15 +3,16 @@
 import json
 import runpy
 from dataclasses import fields
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 
 import numpy as np
+import plain_language
 import pytest
 import torch
 import transformers
-from tiny_models import ROWS, grpo, settings_for, token_ppo
+from tiny_models import ROWS, grpo, settings_for, sevens, token_ppo
 
 import rlnn_torch
 from rlnn_core import LanguageConfig, TokenPPOConfig
@@ -20,6 +21,7 @@ from rlnn_core.cli.main import main
 REMAX = runpy.run_path(str(Path(__file__).parent.parent / "examples/remax.py"))
 
 
+@pytest.mark.one_backend
 def test_token_ppo_raises_the_reward(rl, tiny):
     agent = token_ppo(rl, tiny(), {"num_generations": 8, "critic_rate_factor": 0.3})
     records = [agent.step() for _ in range(12)]
@@ -27,6 +29,7 @@ def test_token_ppo_raises_the_reward(rl, tiny):
     assert {"seconds/actorGen", "seconds/criticTrain", "critic_loss", "kl"} < records[0].keys()
 
 
+@pytest.mark.one_backend
 def test_remax_raises_the_reward(rl, tiny):
     config = settings_for(LanguageConfig, tiny(), {"num_generations": 8})
     agent = REMAX["learner"](rl, config, data=ROWS)
@@ -59,17 +62,24 @@ CHANGES |= {"critic_rate_factor": 0.1, "kl_coeff": 1.0, "clip_eps": 0.01}
 
 
 @cache
-def losses(folder, **change):
-    agent = token_ppo(rlnn_torch, folder, {"num_iterations": 2, **change}).learn(1)
-    return agent.step()["loss"]
+def trained(folder, **change):
+    settings = {"num_iterations": 2, "learning_rate": 1e-3, **change}
+    make = partial(token_ppo, rlnn_torch, folder, settings)
+    return plain_language.side_by_side(make, plain_language.TokenPPO, sevens, 2)
+
+
+def test_no_setting_is_forgotten():
+    own, shared = ({x.name for x in fields(kind)} for kind in (TokenPPOConfig, LanguageConfig))
+    assert own - shared < set(CHANGES)
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_each_setting_changes_the_result(tiny, name):
-    assert {x.name for x in fields(TokenPPOConfig)} - {
-        x.name for x in fields(LanguageConfig)
-    } < set(CHANGES)
-    assert losses(tiny(), **{name: CHANGES[name]}) != losses(tiny())
+def test_each_setting_gives_the_papers_update(tiny, name):
+    usual, changed = trained(tiny()), trained(tiny(), **{name: CHANGES[name]})
+    for (ours, record), (theirs, expected) in (usual, changed):
+        assert plain_language.distance(ours, theirs) < 1e-3
+        assert {key: record[key] for key in expected} == pytest.approx(expected, abs=1e-5)
+    assert changed[1][1] != pytest.approx(usual[1][1], abs=1e-4), "the change must show"
 
 
 def test_a_checkpoint_holds_the_critic_on_every_backend(tiny, tmp_path):
