@@ -3,17 +3,24 @@ VENV ?= .venv
 export DEVICE ?= cpu
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder --quiet
+# What the compilers and mypy keep between runs. Name an empty folder for a cold run.
+export RLNN_TEST_CACHE ?= .cache
 
-.PHONY: run test test-all test-verl test-installs test-lowest test-gpu lint bench audit
+.PHONY: run test quick-tests test-all test-verl test-installs test-lowest test-gpu lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
 
-test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet -m 'not slow'
+# Side by side, since mypy would leave a core idle.
+test: $(VENV)/.dev
+	@$(MAKE) --no-print-directory --jobs 2 lint quick-tests
+
+quick-tests: $(VENV)/.dev
+	$(PYTEST) -m 'not slow' --examples=4
 
 test-all: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --quiet
+	$(PYTEST)
 
 # verl pins other versions of transformers and tensordict, so it has its own environment.
 test-verl: $(VENV)-verl/.ready
@@ -34,7 +41,7 @@ test-gpu: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir $(RLNN_TEST_CACHE)/mypy
 	$(BIN)/lint-imports --no-logo
 
 ifeq ($(DEVICE),cpu)

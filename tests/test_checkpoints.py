@@ -23,6 +23,7 @@ EXTRAS = {"PPO": {"normalize_observations": True}, "DQN": {"prioritized": True}}
 
 
 @each_learner
+@pytest.mark.one_backend
 def test_a_save_and_a_load_change_nothing(rl, name, tmp_path):
     """5 updates, a save, a load and 6 more are 11 updates, on this backend and on the next."""
     batches = fixed_batches(name, CONFIGS[name], 11)

@@ -32,6 +32,7 @@ def test_a_run_fills_its_folder(rl, capsys):
     assert f"Evaluation return: {summary['final_score']:.1f}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_defaults_solve_cartpole(capsys):
     assert main(["train", "ppo", "--env", "CartPole-v1", "--out", "run"]) == 0
     summary = read("run/summary.json")

@@ -33,6 +33,7 @@ def launch(backend, folder, cwd):
     return run_isolated(*command, cwd=cwd, env={"MLX_HOSTFILE": "hosts.json"})
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_single_process_update(rl, tiny, tmp_path):
     backend = rl.ENGINE.name
     output, (alone, _) = launch(backend, tiny(), tmp_path), results(rl, tiny(), False)

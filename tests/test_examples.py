@@ -2,10 +2,12 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
+@pytest.mark.slow
 def test_a_users_own_modules_train_and_resume(rl, tmp_path):
     example = runpy.run_path(str(EXAMPLES / f"own_modules_{rl.ENGINE.name}.py"))
     for agent, twin in zip(example["agents"](), example["agents"](), strict=True):
@@ -17,6 +19,7 @@ def test_a_users_own_modules_train_and_resume(rl, tmp_path):
         assert twin.evaluate(episodes=1) == agent.evaluate(episodes=1)
 
 
+@pytest.mark.slow
 def test_the_single_file_ppo_learns_with_any_import(rl):
     source, example = (EXAMPLES / "single_file_ppo.py").read_text(), {"__name__": "example"}
     assert source.count("import rlnn_torch") == 1
@@ -25,12 +28,14 @@ def test_the_single_file_ppo_learns_with_any_import(rl):
     assert np.mean(lengths[-20:]) > 2 * np.mean(lengths[:40])
 
 
+@pytest.mark.slow
 def test_the_flax_loop_learns_inside_one_jit():
     example = runpy.run_path(str(EXAMPLES / "flax_loop.py"))
     rewards = example["train"](example["jax"].random.key(0))
     assert rewards[0] < 0.1 < 0.18 < rewards[-5:].mean()
 
 
+@pytest.mark.slow
 def test_the_mlx_lm_loop_raises_its_reward(tiny):
     example = runpy.run_path(str(EXAMPLES / "mlx_lm_loop.py"))
     example["mx"].random.seed(0)

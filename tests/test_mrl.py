@@ -319,6 +319,7 @@ def test_a_model_that_breaks_the_protocol_is_refused():
         replace(MRLStage(), unfreeze_epoch=(3, 2, 4, 5))
 
 
+@pytest.mark.slow
 def test_rl_alone_learns_to_recall():
     from rlnn_core.memory.recall import STAGES
 

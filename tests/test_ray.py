@@ -1,8 +1,10 @@
 import sys
 
+import pytest
 from isolated import run_isolated
 
 
+@pytest.mark.slow
 def test_on_ray(tiny, tmp_path):
     output = run_isolated(sys.executable, "-m", "on_ray", tiny(), cwd=tmp_path)
     for words in (

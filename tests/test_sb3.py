@@ -47,6 +47,7 @@ def test_gamma_and_lambda_may_change_between_rollouts():
         annealed(**ours, rollout_buffer_kwargs={"estimator": rl.GAE()})
 
 
+@pytest.mark.slow
 def test_it_learns_cartpole_with_another_estimator_and_loads_again(tmp_path):
     buffer = {"rollout_buffer_class": RolloutBuffer}
     buffer["rollout_buffer_kwargs"] = {"estimator": rl.NStep(16, gamma=0.98)}

@@ -41,6 +41,7 @@ def with_{number}(x: {kind}) -> None:
 @pytest.mark.parametrize(
     "checker", [["mypy"], ["pyright", "--pythonpath", sys.executable]], ids=lambda x: x[0]
 )
+@pytest.mark.slow
 def test_native_types_come_through(checker, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM + "rlnn_torch.whiten(torch.ones(1), ddof='one')\n")
     done = subprocess.run(
