@@ -15,6 +15,7 @@ from jax import lax
 from rlnn_core import tiles
 from rlnn_core.arrays import Array
 from rlnn_core.tiles import Head, Scores
+from rlnn_jax.linear_map import linear_map
 
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 512, 4096
 
@@ -113,7 +114,7 @@ def _forward(entropy: bool, head: Head, count: Array) -> tuple[tuple[Array, Arra
     return (scores.log_probs, scores.entropy), (head, count, scores)
 
 
-def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> tuple[Head, None]:
+def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> Any:
     head, count, scores = saved
     for_log_probs, for_entropy = pulls[0], pulls[1] if entropy else None
 
@@ -128,13 +129,26 @@ def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> t
         return _add(sums[0], _product(slopes, tile.weight), token), _add(sums[1], for_layer, column)
 
     start = jax.tree.map(jnp.zeros_like, (head.hidden, (head.weight, head.bias)))
-    for_hidden, (for_weight, for_bias) = _over_tiles(head, count, visit, start)
-    return Head(for_hidden, for_weight, for_bias, None, None), None
+    for_hidden, for_layer = _over_tiles(head, count, visit, start)
+    return for_hidden, *for_layer
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _pushed(entropy: bool, saved: tuple[Head, Array, Scores], tangents: Any) -> Any:
+    head, count, _ = saved
+
+    def scores(hidden: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
+        return _forward(entropy, head._replace(hidden=hidden, weight=weight, bias=bias), count)[0]
+
+    return jax.jvp(scores, head[:3], tangents)[1]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scores(entropy: bool, head: Head, count: Array) -> tuple[Array, Array]:
     return _forward(entropy, head, count)[0]
 
 
-_scores.defvjp(_forward, _backward)
+@_scores.defjvp
+def _derivative(entropy: bool, arguments: Any, tangents: Any) -> Any:
+    scores, saved = _forward(entropy, *arguments)
+    both = partial(_pushed, entropy), partial(_backward, entropy)
+    return scores, tuple(linear_map(*both, scores, saved, tangents[0][:3]))

@@ -19,14 +19,15 @@ def linear_scores(
     """Masked tokens are skipped if `counted` is given, which it can be only in eager code."""
     if counted is None:
         return _with_gradient(head._replace(temperature=None), entropy, budget, frozen)
+    flags = np.asarray(counted)
     # One token at least, since MLX cannot reduce an empty tile.
-    kept = np.flatnonzero(np.asarray(counted)).tolist() or [0]
+    kept = np.flatnonzero(flags).tolist() or [0]
     rows = mx.array(kept)
     floor = None if head.floor is None else head.floor[rows]
     packed = Head(head.hidden[rows], head.weight, head.bias, head.token_ids[rows], floor)
     log_probs, spread = _with_gradient(packed, entropy, budget, frozen)
-    zeros = mx.zeros(counted.shape, log_probs.dtype)
-    return zeros.at[rows].add(log_probs), zeros.at[rows].add(spread)
+    back = mx.array(np.maximum(np.cumsum(flags) - 1, 0))  # A scatter has no forward mode in MLX.
+    return mx.where(counted, log_probs[back], 0), mx.where(counted, spread[back], 0)
 
 
 def _with_gradient(
@@ -35,7 +36,9 @@ def _with_gradient(
     names = [name for name, x in head._asdict().items() if x is not None]
 
     def rebuilt(arrays: Any) -> Head:
-        return head._replace(**dict(zip(names, arrays, strict=True)))
+        own = head._replace(**dict(zip(names, arrays, strict=True)))
+        # Forward mode gives every argument a tangent, which MLX refuses for indices.
+        return own._replace(token_ids=mx.stop_gradient(own.token_ids))
 
     def forward(*arrays: mx.array) -> tuple[mx.array, ...]:
         return tuple(_forward(rebuilt(arrays), entropy, budget))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from rlnn_core import tiles
 from rlnn_core.tiles import Head, Scores
@@ -22,6 +23,13 @@ def linear_scores(
     log_probs, spread, _ = _apply(*packed, entropy, eager)
     zeros = log_probs.new_zeros(len(counted))
     return zeros.index_put((rows,), log_probs), zeros.index_put((rows,), spread)
+
+
+def _apply(*arguments: Any) -> Any:
+    """Forward mode keeps no slice, so autodiff serves. A `jvp` rule would break torch.compile."""
+    if forward_ad._current_level < 0:
+        return _LinearScores.apply(*arguments)  # type: ignore[no-untyped-call]
+    return _LinearScores.forward(*arguments[:-1], eager=False)  # type: ignore[misc]
 
 
 def _kernels(hidden: torch.Tensor, eager: bool) -> Any:
@@ -100,6 +108,3 @@ def _backward(head: Head, scores: Scores, pulls: Any, wants_weight: bool, in_pla
             bias_parts.append(slopes.sum(0))
     for_weight = torch.cat(weight_parts) if weight_parts else for_weight
     return for_hidden, for_weight, None if bias is None else torch.cat(bias_parts)
-
-
-_apply: Any = _LinearScores.apply
