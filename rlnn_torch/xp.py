@@ -7,6 +7,7 @@ from array_api_compat.torch import *  # noqa: F403
 from array_api_compat.torch import where as _where
 
 logical_and, logical_or = torch.logical_and, torch.logical_or
+clip = torch.clamp
 moveaxis = torch.movedim  # Torch has no batching rule under the other name.
 
 

@@ -13,6 +13,8 @@ from rlnn_core.kernels.scans import TILE, cut_row_ends, pair_like, td_error
 _f = np.float32
 _LONGEST_WINDOW = 32
 """Beyond it, the shared maths's doubling is quicker than a pass for each step."""
+_LARGEST_SCALE = 1e15
+"""Beyond it, the squares that underflow in float32 would have counted."""
 
 
 def masked_gae(
@@ -123,7 +125,7 @@ def _total(x: HostArray) -> float:
 
 @summing
 def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Any) -> Any:
-    """In place. Returns whether its scale was finite and above 0."""
+    """In place. Returns whether its squares stayed in range."""
     squares, high = 0.0, _f(mean)
     for first in range(0, x.size, TILE):
         part = _f(0)
@@ -141,7 +143,7 @@ def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Any
         at = index(each)
         scaled = (x[at] - _f(low)) * scale
         x[at] = scaled if mask[at] != 0 else _f(0)
-    return 0 < scale < np.inf
+    return 0 < scale < _LARGEST_SCALE
 
 
 def _vtrace(

@@ -9,12 +9,16 @@ from rlnn_core.kernels.compiling import FLOAT32, FLOAT64, compiled, helper, inde
 from rlnn_core.kernels.elementwise import is_stray
 
 _ROWS = 64
+_LEAST_EPS = 1e-140
+"""A spread whose squares underflow in float64 is nothing beside this."""
 
 
 def group_advantages(
     rewards: HostArray, leave_one_out: bool, scaled: bool, ddof: int, eps: float
 ) -> tuple[HostArray] | None:
     if rewards.ndim != 2 or rewards.shape[1] < 2 or rewards.dtype not in (FLOAT32, FLOAT64):
+        return None
+    if scaled and eps < _LEAST_EPS and rewards.dtype == FLOAT64:
         return None
     out, size = np.empty(rewards.shape, rewards.dtype), rewards.shape[1]
     gain, run = size / (size - leave_one_out), compiled(_compare, "inxnxxo", rewards.dtype)
@@ -49,7 +53,7 @@ def _compare(
                 scales[index(row)] += gap * gap
         for each in range(rows):
             total, squares = means[index(each)], scales[index(each)]
-            std = np.sqrt(max(squares - total * total / size, 0.0) / divisor) + eps
+            std = np.sqrt(max(squares - total * (total / size), 0.0) / divisor) + eps
             means[index(each)] = total / size
             scales[index(each)] = gain / (std if scaled and std > 0 else 1.0)
             bad |= is_stray(real(squares)) | is_stray(real(scales[index(each)]))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rlnn_core.arrays import Array
 from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
+from rlnn_core.maths.magnitudes import gain_for
 from rlnn_core.maths.reductions import never_zero
 from rlnn_core.maths.steps import step_ahead
 
@@ -23,6 +24,9 @@ class _Blocks:
         if x.shape[-1] == 0:
             return x
         return self._xp.max(self._xp.where(eligible, x, -math.inf), axis=-1, keepdims=True)
+
+    def reach(self, sizes: Array) -> Array:
+        return self._xp.max(sizes, axis=-1, keepdims=True) if sizes.shape[-1] else sizes
 
 
 class _ById:
@@ -45,6 +49,10 @@ class _ById:
     def member(self, x: Array, eligible: Array) -> Array:
         passes = ~self._xp.take(eligible, self._order, axis=0)
         return self._gather(x, self._xp.logical_and(self._run_goes_on, passes))
+
+    def reach(self, sizes: Array) -> Array:
+        """The scan has no maximum. A sum is near enough, even one that overflows."""
+        return self.total(sizes)
 
     def _gather(self, x: Array, onward: Array) -> Array:
         xp = self._xp
@@ -78,14 +86,19 @@ class Centred(NamedTuple):
     size: Array
     """The scored samples in each one's group."""
     deviations: Array
-    """From the group's mean: exactly 0 in a constant group, and for an unscored sample."""
+    """From the group's mean, times `gain`: exactly 0 in a constant group, and if unscored."""
+    gain: Array
+    """Each group's own factor, which keeps its squares in range."""
 
 
 def centre(xp: Any, groups: Groups, rewards: Array) -> Centred:
     scored = ~xp.isnan(rewards)
     rewards = xp.where(scored, rewards, 0.0)
     size = groups.total(xp.astype(scored, rewards.dtype))
+    halves = 0.5 * rewards  # Their differences cannot overflow.
     # Taking off one member first is exact for equal rewards, whose mean could round.
-    shifted = xp.where(scored, rewards - groups.member(rewards, scored), 0.0)
+    shifted = xp.where(scored, halves - groups.member(halves, scored), 0.0)
+    gain = gain_for(xp, groups.reach(xp.abs(shifted)))
+    shifted = shifted * gain
     deviations = xp.where(scored, shifted - groups.total(shifted) / never_zero(xp, size), 0.0)
-    return Centred(rewards, scored, size, deviations)
+    return Centred(rewards, scored, size, deviations, 0.5 * gain)

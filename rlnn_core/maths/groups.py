@@ -78,21 +78,24 @@ def compare(
 ) -> Array:
     check_comparison(baseline, scale, ddof, singleton)
     xp, eps = call.xp, call.setting("eps", eps, checks.NON_NEGATIVE)
-    rewards, scored, size, deviations = centre(xp, groups, rewards)
+    rewards, scored, size, deviations, gain = centre(xp, groups, rewards)
     advantages = deviations
     if baseline == "leave_one_out":
         advantages = deviations * size / kinks.at_least(xp, size - 1, 1.0)
-    if singleton == "reward":
-        advantages = xp.where(size == 1, rewards, advantages)
     if scale == "none":
-        return advantages
-    if scale == "batch":
+        advantages, lone = advantages / gain, 1.0
+    elif scale == "batch":
+        _, variance, common = whitening.spread(call, rewards, scored, ddof)
         # With no spread only a lone sample's kept reward is not 0, and ε alone would blow it up.
-        std = never_zero(xp, xp.sqrt(whitening.spread(call, rewards, scored, ddof)[1]))
+        divisor = never_zero(xp, xp.sqrt(variance)) + eps * common
+        advantages, lone = advantages * (common / gain) / divisor, common / divisor
     else:
         variance = groups.total(deviations * deviations) / kinks.at_least(xp, size - ddof, 1.0)
-        std = xp.where(size == 1, 1.0, xp.sqrt(variance))
-    return xp.where(scored, advantages / never_zero(xp, std + eps), 0.0)
+        std = xp.sqrt(variance)
+        advantages, lone = advantages / never_zero(xp, std + eps * gain), 1 / (1 + eps)
+    if singleton == "reward":
+        advantages = xp.where(size == 1, rewards * lone, advantages)
+    return advantages if scale == "none" else xp.where(scored, advantages, 0.0)
 
 
 def group_signal(rewards: A, group_ids: A | None = None) -> GroupSignal[A]:
@@ -156,8 +159,9 @@ def multi_reward_advantages(
         for weight, part in parts
     )
     if scale == "batch":
-        std = xp.sqrt(whitening.spread(call, total, _any_scored(xp, parts), ddof)[1])
-        total = total / never_zero(xp, std + call.setting("eps", eps, checks.NON_NEGATIVE))
+        _, variance, gain = whitening.spread(call, total, _any_scored(xp, parts), ddof)
+        floor = call.setting("eps", eps, checks.NON_NEGATIVE) * gain
+        total = total * gain / never_zero(xp, xp.sqrt(variance) + floor)
     return call.result(total)
 
 

@@ -61,7 +61,10 @@ def sampler_weights(
     else:
         weights = xp.where(xp.logical_or(weights < low, weights > high), 0.0, weights)
     weights = zero_masked(xp, weights, samples)
-    size = xp.square(xp.sum(weights)) / never_zero(xp, xp.sum(weights * weights))
+    # Only a limit can take the weights so far from 1 that their squares leave the range.
+    unit = min(max(low, 1.0), high)
+    shares = weights if unit in (0.0, 1.0) else weights / unit
+    size = xp.square(xp.sum(shares)) / never_zero(xp, xp.sum(shares * shares))
     if level == "row":
         weights = zero_masked(xp, weights * xp.ones_like(token_gap), counted)
     return SamplerWeights(call.result(weights), call.result(size))

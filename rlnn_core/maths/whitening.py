@@ -1,11 +1,12 @@
 """Zero mean and unit variance."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rlnn_core import checks
 from rlnn_core.arrays import A, Array
 from rlnn_core.call import Call
+from rlnn_core.maths.magnitudes import gain_for
 from rlnn_core.maths.reductions import count, never_zero, zero_masked
 from rlnn_core.shortcut import are_shares, is_constant, shortcut
 
@@ -55,30 +56,42 @@ def standardize(
     """`whiten`, for an `x` that is already 0 wherever it does not count."""
     xp, eps = call.xp, call.setting("eps", eps, checks.NON_NEGATIVE)
     checks.choice("eps_on", eps_on, ("variance", "std"))
-    centred, variance = spread(call, x, counted, ddof)
+    floor = eps**0.5 if eps_on == "variance" else eps
+    centred, variance, gain = spread(call, x, counted, ddof, floor)
+    floor = floor * gain
     if eps_on == "variance":
-        std = xp.sqrt(never_zero(xp, variance + eps))
+        std = xp.sqrt(never_zero(xp, variance + floor * floor))
     else:
-        std = never_zero(xp, xp.where(variance == 0, 0.0, xp.sqrt(never_zero(xp, variance))) + eps)
+        root = xp.where(variance == 0, 0.0, xp.sqrt(never_zero(xp, variance)))
+        std = never_zero(xp, root + floor)
     return zero_masked(xp, centred * (1.0 / std), counted)
 
 
-def spread(call: Call[Any], x: Array, counted: Array, ddof: int) -> tuple[Array, Array]:
-    """The counted entries less their mean, and their variance."""
+class Spread(NamedTuple):
+    """Of the counted entries times `gain`, a constant that keeps their squares in range."""
+
+    centred: Array
+    variance: Array
+    gain: Array
+
+
+def spread(call: Call[Any], x: Array, counted: Array, ddof: int, floor: Any = 0.0) -> Spread:
+    """The gain keeps the square of `floor` from overflowing too."""
     xp, ddof = call.xp, checks.whole_number("ddof", ddof, most=1)
     if math.prod(x.shape) == 0:
-        return x, xp.sum(x)
-    n = never_zero(xp, count(xp, x, counted))
-    shifted = zero_masked(xp, x - _nearest_zero(xp, call.engine.stop_gradient(x), counted), counted)
+        return Spread(x, xp.sum(x), xp.sum(x) + 1.0)
+    n, fixed = never_zero(xp, count(xp, x, counted)), call.engine.stop_gradient(x)
+    low = xp.min(fixed if counted is None else xp.where(counted, fixed, math.inf))
+    high = xp.max(fixed if counted is None else xp.where(counted, fixed, -math.inf))
+    gain = gain_for(xp, 0.5 * high - 0.5 * low + floor)
+    shifted = zero_masked(xp, x - _nearest_zero(xp, low, high), counted) * gain
     centred = zero_masked(xp, shifted - xp.sum(shifted) / n, counted)
-    return centred, xp.sum(centred * centred) / never_zero(xp, n - ddof)
+    return Spread(centred, xp.sum(centred * centred) / never_zero(xp, n - ddof), gain)
 
 
-def _nearest_zero(xp: Any, x: Array, counted: Array) -> Array:
+def _nearest_zero(xp: Any, low: Array, high: Array) -> Array:
     """The point of the counted values' range that is nearest 0.
 
     Subtracting it is exact for close values, so that the mean's rounding cannot pass for a spread.
     """
-    low = xp.min(x if counted is None else xp.where(counted, x, math.inf))
-    high = xp.max(x if counted is None else xp.where(counted, x, -math.inf))
     return xp.where(low > 0, low, xp.where(high < 0, high, 0.0))

@@ -18,6 +18,7 @@ from rlnn_core.errors import (
 )
 from rlnn_core.maths import kinks
 from rlnn_core.maths.bleu import bleu
+from rlnn_core.maths.magnitudes import row_gains
 from rlnn_core.maths.reductions import never_zero
 from rlnn_core.registry import engine_of
 from rlnn_core.tensor_data import TensorData
@@ -209,7 +210,8 @@ class _Scores(NamedTuple):
         return mixed + self._factor("multi_cos_running_mean") * to_mean
 
     def _likeness(self, other: Array) -> Array:
-        xp, own = self.xp, self.generated.vector
+        xp = self.xp
+        own, other = (x * row_gains(xp, x) for x in (self.generated.vector, other))
         sizes = xp.sqrt(xp.sum(own * own, axis=-1)) * xp.sqrt(xp.sum(other * other, axis=-1))
         return kinks.at_least(xp, xp.sum(own * other, axis=-1) / never_zero(xp, sizes), 0.0)
 

@@ -13,6 +13,7 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.tiles import EXCLUDED
 
 _ROTARY_BASE = 10_000.0
+LAYER_EPS = 1e-5
 _NORM_EPS = 1e-6
 
 
@@ -34,12 +35,16 @@ def mean_square(xp: Any, x: Array) -> Array:
     return xp.sum(x * x, axis=-1, keepdims=True) / x.shape[-1]
 
 
-def rms_norm(xp: Any, x: Array, weight: Array, eps: float = _NORM_EPS) -> Array:
+def rms_norm(xp: Any, x: Array, weight: Array, eps: Any = _NORM_EPS) -> Array:
     return x / xp.sqrt(mean_square(xp, x) + eps) * weight
 
 
+def less_mean(xp: Any, x: Array) -> Array:
+    return x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1]
+
+
 def layer_norm(xp: Any, x: Array, weight: Array, bias: Array) -> Array:
-    return rms_norm(xp, x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1], weight, 1e-5) + bias
+    return rms_norm(xp, less_mean(xp, x), weight, LAYER_EPS) + bias
 
 
 def sigmoid(xp: Any, x: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -12,8 +12,9 @@ from rlnn_core import checks
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentValueError, ShapeError
+from rlnn_core.maths.magnitudes import row_gains
 from rlnn_core.maths.reductions import never_zero
-from rlnn_core.nn.attention import layer_norm, mean_square, rms_norm, sigmoid
+from rlnn_core.nn.attention import LAYER_EPS, less_mean, mean_square, rms_norm, sigmoid
 
 NormType: TypeAlias = Literal["layer", "rms", "adaptive", "positional", "classic-rms"]
 
@@ -74,15 +75,15 @@ class Norm:
             wanted = f"[batch, {slots or 'slots'}, {self.dim}]"
             raise ShapeError(f"the memory must be {wanted}, got shape {tuple(x.shape)}")
         if self.norm_type == "classic-rms":
-            return rms_norm(xp, x, held["weight"], _FLOAT32_EPS), None
+            return _normed(engine, x, held["weight"], _FLOAT32_EPS), None
         if self.norm_type == "layer":
-            y = layer_norm(xp, x, held["weight"], held["bias"])
+            y = _normed(engine, less_mean(xp, x), held["weight"], LAYER_EPS) + held["bias"]
         else:
             if training and STATISTIC in held and x.shape[0] * x.shape[1] > 0:
-                seen = self._measure(xp, engine.stop_gradient(x))
+                seen = self._measure(engine, engine.stop_gradient(x))
                 rms = moved = self.decay * held[STATISTIC] + (1 - self.decay) * seen
             else:
-                rms = held[STATISTIC] if slots else _root(xp, mean_square(xp, x))
+                rms = held[STATISTIC] if slots else _rms(engine, x)
             y = x / xp.sqrt(rms + _EPS)
         y = y * held["scale"] if "scale" in held else y
         if not self.use_gate:
@@ -93,13 +94,20 @@ class Norm:
     def _per_slot(self) -> tuple[int, ...]:
         return (self.num_slots or 1, 1) if self.norm_type == "positional" else (1,)
 
-    def _measure(self, xp: Any, x: Array) -> Array:
-        squares = mean_square(xp, x)
+    def _measure(self, engine: BaseEngine, x: Array) -> Array:
+        xp = engine.xp
         if self.norm_type == "adaptive":
-            return xp.sqrt(xp.sum(squares) / (x.shape[0] * x.shape[1]))
-        return xp.sum(xp.sqrt(squares), axis=0) / x.shape[0]
+            return _rms(engine, xp.reshape(x, (-1,)))
+        return xp.sum(_rms(engine, x) / x.shape[0], axis=0)
 
 
-def _root(xp: Any, x: Array) -> Array:
+def _normed(engine: BaseEngine, x: Array, weight: Array, eps: float) -> Array:
+    gain = row_gains(engine.xp, engine.stop_gradient(x), least=1.0)
+    return rms_norm(engine.xp, x * gain, weight, eps * gain * gain)
+
+
+def _rms(engine: BaseEngine, x: Array) -> Array:
     """Its gradient at 0 is 0, where the true one would make an empty slot's NaN."""
-    return xp.where(x == 0, 0.0, xp.sqrt(never_zero(xp, x)))
+    xp, gain = engine.xp, row_gains(engine.xp, engine.stop_gradient(x), least=1.0)
+    squares = mean_square(xp, x * gain)
+    return xp.where(squares == 0, 0.0, xp.sqrt(never_zero(xp, squares))) / gain

@@ -95,8 +95,8 @@ MUTANTS = (
         "the root of a zero variance has a NaN gradient",
         "degenerate-count",
         "whitening:standardize",
-        "xp.sqrt(never_zero(xp, variance + eps))",
-        "never_zero(xp, xp.sqrt(xp.sqrt(variance) ** 2 + eps))",
+        "xp.sqrt(never_zero(xp, variance + floor * floor))",
+        "never_zero(xp, xp.sqrt(xp.sqrt(variance) ** 2 + floor * floor))",
         "whiten",
     ),
     Mutant(

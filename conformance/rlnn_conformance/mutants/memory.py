@@ -34,8 +34,8 @@ MUTANTS = (
         "a norm's RMS is held constant",
         "gradient-routing",
         _NORM,
-        "_root(xp, mean_square(xp, x))",
-        "_root(xp, mean_square(xp, engine.stop_gradient(x)))",
+        "_rms(engine, x)",
+        "_rms(engine, engine.stop_gradient(x))",
         "memory",
     ),
     Mutant(
