@@ -70,7 +70,8 @@ def pytest_collection(session):
 def pytest_collection_modifyitems(items):
     for item in items:
         backend = item.callspec.params.get("rl") if hasattr(item, "callspec") else None
-        if item.get_closest_marker("one_backend") and backend != "torch":
+        costly = [name for mark in item.iter_markers("slow_on") for name in mark.args]
+        if backend in costly or (item.get_closest_marker("one_backend") and backend != "torch"):
             item.add_marker(pytest.mark.slow)
         # A file's tests share compiled code and trained models, so they stay on one worker.
         if not any(map(item.get_closest_marker, ("slow", "xdist_group"))):
@@ -81,5 +82,12 @@ def pytest_collection_modifyitems(items):
     )
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would walk three frameworks' modules.
+@pytest.fixture(scope="module", autouse=True)
+def _spare_the_garbage_collector():
+    """Each full collection would otherwise walk three frameworks, and all that they compiled."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()

@@ -110,13 +110,10 @@ assert len(caught) == 1
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is built for Linux only")
 @pytest.mark.parametrize(
     ("script", "interpret"),
-    [
-        pytest.param(INTERPRETED, "1", id="conform"),
-        pytest.param(COMPILED, "0", id="compile", marks=pytest.mark.slow),
-        pytest.param(BFLOAT16, "1", id="bfloat16", marks=pytest.mark.slow),
-        pytest.param(BROKEN, "1", id="fall back", marks=pytest.mark.slow),
-    ],
+    [(INTERPRETED, "1"), (COMPILED, "0"), (BFLOAT16, "1"), (BROKEN, "1")],
+    ids=["conform", "compile", "bfloat16", "fall back"],
 )
+@pytest.mark.slow
 def test_the_triton_kernels(script, interpret):
     variables = {"RLNN_TRITON": "1", "TRITON_INTERPRET": interpret}
     done = subprocess.run(

@@ -14,6 +14,7 @@ from rlnn_core import registry
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SNIPPETS = {page: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+SLOW = {"audit", "conformance", "embedding", "new-backend"}  # They run the suite, or a peer.
 MODULES = [
     module.name
     for module in pkgutil.walk_packages(rlnn_core.__path__, "rlnn_core.")
@@ -21,7 +22,11 @@ MODULES = [
 ]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if SNIPPETS[p]], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(p, marks=[pytest.mark.slow] * (p.stem in SLOW)) for p in PAGES if SNIPPETS[p]],
+    ids=lambda page: page.name,
+)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch, tiny):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_engines", list(registry._engines))

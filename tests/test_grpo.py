@@ -64,6 +64,7 @@ def test_absolute_positions_skip_the_padding(tiny):
     np.testing.assert_allclose(ours, plain_log_probs(loaded(tiny("gpt2"))).detach(), atol=1e-5)
 
 
+@pytest.mark.slow_on("jax", "mlx")
 def test_the_first_gradient_is_that_of_the_plain_computation(rl, tiny):
     seen = {}
 
@@ -104,6 +105,7 @@ def own_sampler(agent):
     [{"temperature": 0.4}, {"top_k": 3}, {"top_p": 0.7, "top_k": 9, "temperature": 1.7}],
     ids=str,
 )
+@pytest.mark.slow_on("jax")
 def test_the_ratio_is_one_under_every_sampling_setting(rl, tiny, sampling):
     agent = grpo(rl, tiny(), sampling, sampler=own_sampler(lambda: agent))
     assert 0 <= agent.step()["sampler_gap"] < 1e-5
@@ -122,6 +124,7 @@ def test_accumulation_equals_one_large_batch(tiny, aggregation):
 
 @pytest.mark.parametrize("rl", ["jax", "mlx"], indirect=True)
 @pytest.mark.parametrize("change", [{"micro_batch_tokens": 30}, {"use_compile": False}], ids=str)
+@pytest.mark.slow_on("jax")
 def test_micro_batches_and_compiling_change_no_gradient(rl, tiny, change):
     agent = grpo(rl, tiny(), change)
     assert actor(agent).replica.compiled == change.get("use_compile", True)
@@ -197,6 +200,7 @@ def test_it_learns(rl, tiny):
 
 
 @pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.slow_on("jax")
 def test_an_export_loads_in_transformers_and_in_mlx_lm(rl, tiny, tmp_path, settings):
     agent = grpo(rl, tiny(), settings).learn(1)
     agent.export(tmp_path / "model")
@@ -213,6 +217,7 @@ def test_an_export_loads_in_transformers_and_in_mlx_lm(rl, tiny, tmp_path, setti
 
 
 @pytest.mark.parametrize("settings", [{"kl_coeff": 0.1}, LORA], ids=["full", "lora"])
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_exactly_and_on_every_backend(tiny, tmp_path, settings):
     straight = grpo(rlnn_torch, tiny(), {**settings, "learning_rate": 1e-3}).learn(1)
     straight.save(tmp_path)
@@ -227,6 +232,7 @@ def test_a_checkpoint_goes_on_exactly_and_on_every_backend(tiny, tmp_path, setti
 
 
 @pytest.mark.parametrize("settings", [{}, LORA], ids=["full", "lora"])
+@pytest.mark.slow_on("jax", "mlx")
 def test_weights_that_train_stay_float32_under_bfloat16(rl, tiny, settings):
     agent = grpo(rl, tiny(), {**settings, "dtype": "bfloat16", "learning_rate": 1e-6})
     (rough,), before = actor(agent).replica.score(SEQUENCES), agent.weights()

@@ -116,7 +116,8 @@ def test_a_file_may_use_tables(tmp_path):
     text = 'seed = "3"  # ← ½\n[mlx_grpo]\nnum_epochs = 2.0\n[entropy_filter]\nenabled = true'
     expected = replace(BASE, seed=3, num_epochs=2, entropy_filter=EntropyFilterConfig(True))
     assert from_toml(tmp_path, text) == expected
-    assert load_toml_config(Path(__file__).parent.parent / "examples/grpo_addition.toml") != BASE
+    example = load_toml_config(Path(__file__).parent.parent / "examples/grpo_addition.toml")
+    assert (example.rewards, example.max_updates, example.eval_fraction) == (("numeric",), 40, 0.06)
 
 
 def test_an_unknown_key_in_a_file_warns_of_the_nearest(tmp_path):

@@ -91,6 +91,7 @@ def test_an_interrupted_run_ends_where_an_unbroken_one_does(monkeypatch, tmp_pat
     assert models[0] == models[1]
 
 
+@pytest.mark.slow
 def test_trained_on_torch_resumed_on_jax_scored_on_mlx(capsys):
     assert train("rewards=tiny_models:sevens") == 0
     assert main(["resume", str(RUN), "--backend", "jax", "--steps", "5"]) == 0

@@ -217,6 +217,7 @@ def assert_same(got, expected):
 @pytest.mark.parametrize(
     "case", [case for case in CASES if case["id"] not in ON_RANKS], ids=lambda c: c["id"]
 )
+@pytest.mark.slow_on("jax")
 def test_the_right_value(rl, native, case):
     got = globals()[case["id"].lower()](rl, native, **inputs_of(case, native))
     if isinstance(case["expected"], dict):

@@ -73,8 +73,9 @@ def test_every_learner_takes_images(name, network):
 
 
 @each_learner
-def test_twenty_updates_agree_across_backends(name):
-    config = getattr(rlnn_core, f"{name}Config")()
+@pytest.mark.parametrize("size", ["small", pytest.param("default", marks=pytest.mark.slow)])
+def test_twenty_updates_agree_across_backends(name, size):
+    config = CONFIGS[name] if size == "small" else getattr(rlnn_core, f"{name}Config")()
     agents = [
         getattr(import_module(f"rlnn_{backend}"), name)(ENVS[name], config, seed=1)
         for backend in ("torch", "jax", "mlx", "torch")
@@ -287,6 +288,7 @@ def test_a_callback_sees_records_and_can_stop():
 
 
 @each_learner
+@pytest.mark.slow
 def test_python_memory_is_flat_once_the_buffer_is_full(name):
     settings = {"epochs": 1} if name == "PPO" else {"buffer_size": 50, "train_every": 16}
     agent = make(rlnn_torch, name, settings=settings).learn(200)

@@ -45,6 +45,7 @@ def test_recorded_norms(case, rl, native, host):
 
 
 @pytest.mark.parametrize("kind", ["rms", "adaptive", "positional"])
+@pytest.mark.slow_on("jax")
 def test_an_empty_slot_has_a_finite_gradient_twice_over(kind, rl, native, host):
     norm, runtime = rl.memory_norm(kind, 4, num_slots=2), rl.ENGINE.runtime()
     optimizer, x = runtime.optimizer([norm], rl.Adam()), native(X * [[[0], [1]]])
@@ -109,6 +110,7 @@ def test_a_trainable_memory_learns_its_start_until_frozen(rl, native, host):
     assert runtime.weights(memory, trained=True) == {}
 
 
+@pytest.mark.slow_on("jax")
 def test_a_single_memory_is_written_for_every_row(rl, native, host):
     write, encoded = rl.memory_attention(1, 4), native(X[None])
     one, three = (native(np.ones((1, rows, 5, 4))) for rows in (1, 3))

@@ -19,6 +19,7 @@ def text(*ids, mask=None):
 
 
 @pytest.mark.parametrize("case", RECORDED["cases"], ids=lambda case: case["name"])
+@pytest.mark.slow_on("jax")
 def test_recorded_rewards(case, native, host):
     reward = MemoryReward(native(RECORDED["embedding"]), MemoryRewardConfig(**case["options"]))
     for call in case["calls"]:

@@ -43,6 +43,7 @@ def test_the_factories_give_native_modules_that_agree(rl, native, host):
         np.testing.assert_allclose(host(module(*map(native, inputs))), expected, atol=1e-5)
 
 
+@pytest.mark.slow_on("jax")
 def test_a_users_gradient_passes_through_policy_and_critic(rl, native, host):
     made = networks(rl)
     policy, critic = made["StochasticPolicy"], made["ContinuousQFunction"]
@@ -65,6 +66,7 @@ def test_draws_follow_the_seed_and_actions_their_bound(rl):
     assert 1 < actions.max() <= 5
 
 
+@pytest.mark.slow_on("jax")
 def test_an_actor_steps_through_anyones_critic(rl):
     class Bowl:
         def q_value(self, observations, actions):
@@ -123,6 +125,7 @@ def test_a_users_class_can_be_checked():
 
 
 @pytest.mark.parametrize("shape", [(6, 10, 1), (2, 39, 64)])
+@pytest.mark.slow_on("jax")
 def test_the_cnn_sees_every_pixel(rl, native, host, shape):
     module, images = rl.cnn(shape, 2), native(np.random.default_rng(0).random((16, *shape)))
     _, gradient = rl.value_and_grad(lambda x: module(x).sum(), images)

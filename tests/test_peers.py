@@ -13,6 +13,9 @@ from rlnn_core import TensorData
 from rlnn_core.cli.main import main
 from rlnn_core.presets import PRESETS
 
+# JAX would compile each operation for each case's shapes.
+pytestmark = pytest.mark.slow_on("jax")
+
 CASES = json.loads((Path(__file__).parent / "cases/peers.json").read_text())["cases"]
 NOT_IN_RLNN = {
     *("verl.adv.opo", "verl.adv.gpg", "verl.adv.grpo_passk"),

@@ -38,6 +38,7 @@ def test_it_learns_a_continuous_action(rl):
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.slow
 def test_the_first_update_agrees_across_backends(env):
     agents = [import_module(f"rlnn_{name}").PPO(env, seed=1) for name in ("torch", "jax", "mlx")]
     first, *others = (agent.update(agent.collect()) for agent in agents)

@@ -200,6 +200,7 @@ def test_plot_draws_a_panel_for_each_algorithm():
     assert (one[..., 2] - one[..., 0] > 0.4).sum() > 200, "the curve is blue"
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_even_when_it_kills_the_pipe_too():
     command = [sys.executable, "-m", "rlnn_core.cli", "train", "dqn", *RUNS["dqn"], "--out", "run"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:

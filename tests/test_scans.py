@@ -98,6 +98,7 @@ assert rlnn_core.__file__.startswith(sys.argv[1]) and "rlnn_core.kernels.scans" 
 """
 
 
+@pytest.mark.slow
 def test_kernels_serve_threads_and_forks_with_nowhere_to_keep_a_cache(tmp_path):
     source, unwanted = Path(rlnn_core.__file__).parent, shutil.ignore_patterns("__pycache__")
     shutil.copytree(source, tmp_path / "rlnn_core", ignore=unwanted)
@@ -173,6 +174,7 @@ for name in ["exp", "log", "sqrt", "tanh"] * 40:
 """
 
 
+@pytest.mark.slow
 def test_a_first_threaded_call_on_torch_is_accurate():
     unlimited = {k: x for k, x in os.environ.items() if not k.endswith("_NUM_THREADS")}
     subprocess.run([sys.executable, "-c", FIRST_CALLS], env=unlimited, check=True, timeout=300)

@@ -94,6 +94,7 @@ def test_a_checkpoint_holds_the_critic_on_every_backend(tiny, tmp_path):
             assert record[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
 
 
+@pytest.mark.slow_on("jax")
 def test_a_reward_model_scores_as_transformers_does(rl, tiny, tmp_path):
     torch.manual_seed(0)
     judge = transformers.AutoModelForSequenceClassification.from_pretrained(tiny(), num_labels=1)

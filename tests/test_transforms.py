@@ -93,6 +93,7 @@ def test_torch_never_leaves_the_device_or_reads_a_value():
     assert all(output.is_meta for output in outputs)
 
 
+@pytest.mark.slow
 def test_jax_stays_on_a_second_device():
     script = """
 import jax, jax.numpy as jnp
@@ -134,6 +135,7 @@ def test_torch_gradients_in_inference_mode_and_under_vmap():
     assert torch.vmap(gradient)(torch.ones(3, 2)).tolist() == [[-0.5, -0.5]] * 3
 
 
+@pytest.mark.slow
 def test_torch_needs_no_new_graph_for_each_length_or_annealed_setting():
     torch.compiler.reset()
 

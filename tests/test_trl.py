@@ -77,26 +77,29 @@ def trained(trainer):
     return np.array(losses), torch.stack(gradients).numpy()
 
 
+RUNS = [
+    ({}, LIKE_TRL),
+    (ACCUMULATING, LIKE_TRL),
+    ({**ACCUMULATING, "steps_per_generation": 4, "beta": 0.5, "learning_rate": 0.5}, LIKE_TRL),
+    (
+        {"mask_truncated_completions": True, "top_entropy_quantile": 0.5, "entropy_coef": 0.1},
+        LIKE_TRL,
+    ),
+    ({"num_iterations": 2, "off_policy_mask_threshold": 0.01, "learning_rate": 0.5}, LIKE_TRL),
+    (
+        {**ACCUMULATING, "loss_type": "grpo"},
+        {"policy_loss": rl.ClippedPolicyLoss(reduce="row_mean")},
+    ),
+    (ACCUMULATING, {"policy_loss": plain_loss}),
+    ({**ACCUMULATING, "loss_type": "grpo"}, {"policy_loss": RowMeans()}),
+    ({"mask_truncated_completions": True}, {"estimator": LIKE_TRL["estimator"]}),
+]
+
+
 @pytest.mark.filterwarnings("ignore:TRL's loss_type")
 @pytest.mark.parametrize(
     ("settings", "parts"),
-    [
-        ({}, LIKE_TRL),
-        (ACCUMULATING, LIKE_TRL),
-        ({**ACCUMULATING, "steps_per_generation": 4, "beta": 0.5, "learning_rate": 0.5}, LIKE_TRL),
-        (
-            {"mask_truncated_completions": True, "top_entropy_quantile": 0.5, "entropy_coef": 0.1},
-            LIKE_TRL,
-        ),
-        ({"num_iterations": 2, "off_policy_mask_threshold": 0.01, "learning_rate": 0.5}, LIKE_TRL),
-        (
-            {**ACCUMULATING, "loss_type": "grpo"},
-            {"policy_loss": rl.ClippedPolicyLoss(reduce="row_mean")},
-        ),
-        (ACCUMULATING, {"policy_loss": plain_loss}),
-        ({**ACCUMULATING, "loss_type": "grpo"}, {"policy_loss": RowMeans()}),
-        ({"mask_truncated_completions": True}, {"estimator": LIKE_TRL["estimator"]}),
-    ],
+    [*RUNS[:3], *(pytest.param(*x, marks=pytest.mark.slow) for x in RUNS[3:])],
 )
 def test_the_loss_and_gradient_are_stock_trls(build, settings, parts):
     settings = {**settings, "max_grad_norm": 1e6}
