@@ -94,9 +94,12 @@ def clipped_errors(
     target, fixed = call.constant("returns", counted), call.engine.stop_gradient(new)
     # Bounds around V_old leave V exact inside them; V_old + (V − V_old) may round and win the max.
     near = xp.minimum(xp.maximum(fixed, old - clip_eps), old + clip_eps)
-    free, held = xp.square(new - target), xp.square(near - target)
-    follows = free >= held if checks.switch("pessimistic", pessimistic) else near == fixed
-    losses = call.setting("scale", scale, checks.POSITIVE) * xp.where(follows, free, held)
+    free, held = new - target, near - target
+    # Sizes are compared, since both squares may overflow.
+    pessimistic = checks.switch("pessimistic", pessimistic)
+    follows = xp.abs(free) >= xp.abs(held) if pessimistic else near == fixed
+    errors = xp.where(follows, free, held)
+    losses = call.setting("scale", scale, checks.POSITIVE) * xp.square(errors)
     return losses, ~follows, counted
 
 

@@ -431,8 +431,8 @@ MUTANTS = (
         "the value loss takes the smaller error",
         "wrong-formula",
         "value_losses:clipped_errors",
-        "free >= held",
-        "free <= held",
+        "xp.abs(free) >= xp.abs(held)",
+        "xp.abs(free) <= xp.abs(held)",
         "clipped_value_loss",
     ),
     Mutant(
