@@ -20,7 +20,7 @@ import sys
 import numpy as np, torch
 import rlnn_torch as rl
 from rlnn_conformance import check_backend
-from rlnn_conformance.oracle import advantages
+from plain_loops import advantages
 from rlnn_torch.triton_kernels import launch, scans
 
 launched, start = set(), launch.over_rows

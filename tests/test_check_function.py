@@ -233,7 +233,7 @@ def test_an_edge_does_not_hide_a_convention():
         return (torch.where(mask, x, 0).sum(1) / mask.sum(1).clamp(min=1)).mean()
 
     assert check(like_trl, "group_advantages").conventions == ("ddof=0", "eps=1e-4")
-    assert check(like_sb3, "whiten").conventions == ("ddof=1",)
+    assert check(like_sb3, "whiten").conventions == ("ddof=1", "eps_on_std")
     assert check(row_mean, "aggregate").conventions == ("row_mean_with_empty_rows",)
     assert check(row_mean, "aggregate", convention="mlx-lm-lora").ok
 

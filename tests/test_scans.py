@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from plain_loops import advantages as oracle
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rlnn_core
-from rlnn_conformance.oracle import advantages as oracle
 from rlnn_core import BaseEngine
 from rlnn_core.kernels import host_engine
 from rlnn_jax import scans as jax_scans

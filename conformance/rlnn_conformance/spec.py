@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from rlnn_conformance import tolerances
+from rlnn_conformance.oracle.balls import EXACT, Ball, Rounding, enclosed
+from rlnn_conformance.oracle.sums import gradients, total
 from rlnn_conformance.oracle.tables import Table
 from rlnn_conformance.strategies import Case, Draw, UniformDraw, floats_of
 
@@ -30,7 +32,7 @@ EVERY_ROW = "every row"
 
 @dataclass(frozen=True)
 class Stated:
-    """An input whose right answer is written down, as finite differences cannot judge it."""
+    """An input whose right answer is written down, as the oracle would allow more than one."""
 
     why: str
     case: Mapping[str, Any]
@@ -90,23 +92,54 @@ class Spec:
             x.dtype.kind == "f" for x in self.expected(self.samples[0])
         )
 
-    def expected(self, case: Case, held: Case | None = None) -> list[Table]:
-        """The oracle's outputs. What its formula holds constant is taken from `held`."""
-        extra = {"held": held or case} if self._holds else {}
+    def expected(self, case: Case) -> list[Table]:
+        """The oracle's outputs."""
+        return [x.value for x in self._evaluate(_enclosed(case, EXACT), "float64")]
+
+    def bounds(self, case: Case, dtype: str = "float32") -> list[Ball]:
+        """The oracle's outputs, each with how far from it a program in `dtype` may land."""
+        return self._evaluate(_enclosed(case, tolerances.rounding(dtype)), dtype)
+
+    def traced(
+        self, case: Case, names: Sequence[str]
+    ) -> tuple[list[Table], Callable[[list[Table]], dict[str, Ball]]]:
+        """The outputs, and what turns weights into the gradients of Σ weights · outputs."""
+        arguments = _enclosed(case, tolerances.rounding("float32"), names)
+        outputs = self._evaluate(arguments, "float32")
+
+        def backward(weights: list[Table]) -> dict[str, Ball]:
+            pairs = zip(outputs[: len(outputs) - self.metrics], weights, strict=False)
+            with np.errstate(all="ignore"):
+                first, *rest = (total(x * w) for x, w in pairs if w.dtype.kind == "f")
+                return gradients(sum(rest, first), {name: arguments[name] for name in names})
+
+        return [x.value for x in outputs], backward
+
+    def _evaluate(self, case: Case, dtype: str) -> list[Ball]:
         arguments = {**self.convention, **case}
         if arguments.get("denominator") == EVERY_ROW:
             by_row = "mask" in case and arguments["reduce"].startswith("row")
             arguments["denominator"] = len(case["mask"]) if by_row else None
-        result = self.oracle(**arguments, **extra)
+        with np.errstate(all="ignore"):
+            result = self.oracle(**arguments)
         outputs = result if isinstance(result, tuple) else [result]
-        return [np.asarray(x) for x in outputs[: len(self.outputs)]]
+        return [_as_ball(x, dtype) for x in outputs[: len(self.outputs)]]
 
     def first_output(self) -> Spec:
         return replace(self, outputs=self.outputs[:1], metrics=0)
 
-    @cached_property
-    def _holds(self) -> bool:
-        return "held" in inspect.getargs(self.oracle.__code__).args
+
+def _enclosed(case: Case, rounding: Rounding, varying: Sequence[str] = ()) -> Case:
+    return {name: enclosed(x, rounding, varies=name in varying) for name, x in case.items()}
+
+
+def _as_ball(output: Any, dtype: str) -> Ball:
+    """Integers must be exact, and a short scalar formula needs no radius of its own."""
+    if isinstance(output, Ball):
+        return output
+    table = np.asarray(output)
+    radius = tolerances.allowance(table, dtype, table.size) if table.dtype.kind == "f" else 0.0
+    return Ball(table, radius, tolerances.rounding(dtype))
 
 
 def traits(*names: Trait) -> frozenset[Trait]:

@@ -1,4 +1,4 @@
-"""Drawing test inputs: small, on a grid, and from a few shapes, as JAX compiles each new one."""
+"""Drawing small inputs on a grid, which meet ties and can be shrunk. `RealDraw` has the rest."""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,6 +20,7 @@ Case: TypeAlias = dict[str, Any]
 
 # Smallest first, for shrinking. One has batch equal to time, where a broadcast would go unseen.
 SHAPES: tuple[Shape, ...] = ((1, 1), (1, 3), (3, 3), (3, 5))
+CHOICES = 3
 
 
 class Draw(ABC):
@@ -51,7 +52,8 @@ class Draw(ABC):
     def choice(self, *choices: T) -> T:
         return choices[self.below(len(choices))]
 
-    def shape(self) -> Shape:
+    def shape(self, most: int | None = None) -> Shape:
+        """Rows and time. `most` limits their product, where each position is costly."""
         if len(self.shapes) == 1:
             return self.shapes[0]
         shape = self._pick_shape()
@@ -60,6 +62,14 @@ class Draw(ABC):
 
     def _pick_shape(self) -> Shape:
         return self.shapes[self._below(len(self.shapes))]
+
+    def with_vocabulary(self) -> tuple[Shape, int]:
+        """A shape of tokens, and the number of logits for each."""
+        return self.shape(), CHOICES
+
+    def with_width(self, usual: int) -> tuple[Shape, int]:
+        """A shape, and a number of atoms, quantiles or actions for each position."""
+        return self.shape(), usual
 
     def integers(self, shape: Shape, count: int) -> Table:
         """In [0, count), for a count of up to 256."""
@@ -73,6 +83,29 @@ class Draw(ABC):
         octets = self.integers(shape, 256)
         return np.asarray(((octets * 64 + octets // 4 + 128) % 256 - 128) / 64)
 
+    def moderate(self, shape: Shape) -> Table:
+        """Within ±2, for what has no scale of its own to vary."""
+        return self.reals(shape)
+
+    def noise(self, shape: Shape) -> Table:
+        return self.reals(shape)
+
+    def weights(self, shape: Shape) -> Table:
+        return np.asarray(1 + self.reals(shape) / 2)
+
+    def uniforms(self, shape: Shape) -> Table:
+        return np.asarray((self.integers(shape, 64) + 0.5) / 64)
+
+    def logits(self, shape: Shape) -> Table:
+        return self.reals(shape)
+
+    def chosen(self, logits: Table) -> Table:
+        """An id for each row of logits."""
+        return self.integers(logits.shape[:-1], logits.shape[-1])
+
+    def log_ratios(self, shape: Shape) -> Table:
+        return self.reals(shape)
+
     def log_probs(self, shape: Shape) -> Table:
         return np.asarray(-1.0 - np.abs(self.reals(shape)))
 
@@ -81,8 +114,15 @@ class Draw(ABC):
         return np.asarray(masses / masses.sum(axis=-1, keepdims=True))
 
     def near(self, x: Table) -> Table:
-        """Equal to `x`, or close enough to straddle a clip, or far from it."""
+        """Log-probs that are equal to `x`, or close enough to straddle a clip, or far from it."""
         return np.asarray(x + self.reals(x.shape) * self.choice(0.0, 0.25, 0.25, 0.5, 1.0))
+
+    def earlier(self, values: Table) -> Table:
+        """What a critic gave for `values` some steps ago."""
+        return self.near(values)
+
+    def scattered(self, shape: Shape) -> Table:
+        return self.flags(shape)
 
     def flags(self, shape: Shape) -> Table:
         return np.asarray(self.integers(shape, 4) == 1)
@@ -97,6 +137,10 @@ class Draw(ABC):
     def maybe(self, **arguments: Any) -> Case:
         """Each argument, or at times nothing, so that its default is tested too."""
         return {name: value for name, value in arguments.items() if self.below(4) > 0}
+
+    def setting(self, name: str, *usual: T) -> T:
+        """One of the `usual` values. A real draw takes any that is legal for `name`."""
+        return usual[0] if len(usual) == 1 else self.choice(*usual)
 
     def options(self, **choices: Sequence[Any]) -> Case:
         """One of each option's values, or its default."""

@@ -13,6 +13,8 @@ from rlnn_conformance.violation import Violation
 from rlnn_core import BaseEngine
 from rlnn_core.arrays import Array
 
+_TRIES_FOR_A_MASK = 30
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -33,6 +35,10 @@ class Subject:
 
     def draw_masked(self, draw: Draw, *shapes: Shape) -> Case:
         """A case that surely has a mask."""
+        if draw.real and not shapes:  # Only the spec knows which of a real draw's shapes it takes.
+            cases = (self.draw(draw) for _ in range(_TRIES_FOR_A_MASK))
+            if case := next((case for case in cases if "mask" in case), None):
+                return case
         draw.shapes = shapes or draw.shapes
         shape = draw.shape()
         return {**self.draw(draw, shape), "mask": draw.mask(shape)}

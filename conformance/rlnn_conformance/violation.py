@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlnn_conformance.oracle.tables import Table
 from rlnn_conformance.strategies import Case
 
 
@@ -14,6 +15,8 @@ class Violation(AssertionError):
         super().__init__(what)
         self.what, self.case, self.got, self.expected = what, case, got, expected
         self.draws: list[int | str] = []
+        self.wrong: Table | None = None
+        """Which elements of `got` are out of tolerance, where that is known."""
 
     def __str__(self) -> str:
         lines = [self.what]

@@ -1,5 +1,5 @@
-"""Every formula a second time: slow, scalar, float64, and importing nothing from rlnn.
+"""Every formula a second time, in float64 and importing nothing from rlnn.
 
-Each function takes the arguments of its namesake, as NumPy arrays. Where a formula stops a gradient
-inside itself, it takes `held`: the arguments as they were before finite differences moved them.
+Each function takes the arguments of its namesake. Float arrays come and go as `balls.Ball`s, which
+carry a tolerance and a gradient along with the value. Other arrays are NumPy's.
 """

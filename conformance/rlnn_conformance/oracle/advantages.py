@@ -1,71 +1,81 @@
-"""Advantages along time, as the papers' forward sums and not as a recursion."""
-
-from collections.abc import Iterator
+"""Advantages along time."""
 
 import numpy as np
 
 from rlnn_conformance.oracle import reductions
-from rlnn_conformance.oracle.tables import Index, Table, rows
+from rlnn_conformance.oracle.balls import Ball, where
+from rlnn_conformance.oracle.sums import ahead, discounted
+from rlnn_conformance.oracle.tables import Table, counted
 
 
-def episodes(
-    terminated: Table, truncated: Table | None, mask: Table | None, axis: int
-) -> Iterator[list[Index]]:
-    """The counted steps of each episode, or of as much of it as the arrays hold."""
-    for row in rows(terminated.shape, mask, axis):
-        episode = []
-        for at in row:
-            episode.append(at)
-            if terminated[at] or (truncated is not None and truncated[at]) or at == row[-1]:
-                yield episode
-                episode = []
+class Steps:
+    """Lays each row's counted steps side by side along the last axis, and puts results back."""
+
+    def __init__(self, shape: tuple[int, ...], mask: Table | None, axis: int = -1) -> None:
+        self._mask, self._axis = counted(shape, mask), axis
+        counts = np.moveaxis(self._mask, axis, -1)
+        self._order = np.argsort(~counts, axis=-1, kind="stable")
+        self._counts = np.take_along_axis(counts, self._order, -1)
+
+    def table(self, x: Table) -> Table:
+        packed = np.take_along_axis(np.moveaxis(x, self._axis, -1), self._order, -1)
+        return np.where(self._counts, packed, np.zeros((), x.dtype))
+
+    def packed(self, *balls: Ball) -> list[Ball]:
+        return [x.moved(self.table) for x in balls]
+
+    def going_on(self, *ends: Table | None) -> Table:
+        """Whether the next counted step belongs to the same episode."""
+        going = ahead(self._counts)
+        for flags in ends:
+            if flags is not None:
+                going &= self.table(flags) == 0
+        return going
+
+    def unpacked(self, x: Ball) -> Ball:
+        def back(packed: Table) -> Table:
+            table = np.empty(packed.shape)
+            np.put_along_axis(table, self._order, packed, -1)
+            return np.where(self._mask, np.moveaxis(table, -1, self._axis), 0.0)
+
+        return x.moved(back)
 
 
-def td_error(
-    at: Index, rewards: Table, values: Table, next_values: Table, terminated: Table, gamma: float
-) -> float:
-    bootstrap = 0.0 if terminated[at] else gamma * next_values[at]
-    return float(rewards[at] + bootstrap - values[at])
-
-
-def discounted_sum(terms: list[float], discount: float) -> float:
-    return sum(discount**k * term for k, term in enumerate(terms))
+def bootstrapped(rewards: Ball, next_values: Ball, terminated: Table, gamma: float) -> Ball:
+    return rewards + where(terminated == 0, gamma * next_values, 0.0)
 
 
 def gae(
-    rewards: Table,
-    values: Table,
-    next_values: Table,
+    rewards: Ball,
+    values: Ball,
+    next_values: Ball,
     terminated: Table,
     truncated: Table | None = None,
     mask: Table | None = None,
     gamma: float = 0.99,
     lam: float = 0.95,
     axis: int = -1,
-) -> tuple[Table, Table]:
-    advantages, returns = np.zeros(rewards.shape), np.zeros(rewards.shape)
-    for episode in episodes(terminated, truncated, mask, axis):
-        errors = [td_error(at, rewards, values, next_values, terminated, gamma) for at in episode]
-        for t, at in enumerate(episode):
-            advantages[at] = discounted_sum(errors[t:], gamma * lam)
-            returns[at] = advantages[at] + values[at]
-    return advantages, returns
+) -> tuple[Ball, Ball]:
+    steps = Steps(rewards.shape, mask, axis)
+    errors, values = steps.packed(
+        bootstrapped(rewards, next_values, terminated, gamma) - values, values
+    )
+    decay = where(steps.going_on(terminated, truncated), errors.beside(gamma) * lam, 0.0)
+    advantages = discounted(errors, decay)
+    return steps.unpacked(advantages), steps.unpacked(advantages + values)
 
 
 def masked_gae(
-    token_rewards: Table,
-    values: Table,
+    token_rewards: Ball,
+    values: Ball,
     mask: Table,
     gamma: float = 1.0,
     lam: float = 0.95,
     whiten: bool = True,
     ddof: int = 0,
-) -> tuple[Table, Table]:
-    advantages, returns = np.zeros(values.shape), np.zeros(values.shape)
-    for row in rows(values.shape, mask):
-        after = [float(values[at]) for at in row[1:]] + [0.0]
-        errors = [token_rewards[at] + gamma * after[t] - values[at] for t, at in enumerate(row)]
-        for t, at in enumerate(row):
-            advantages[at] = discounted_sum(errors[t:], gamma * lam)
-            returns[at] = advantages[at] + values[at]
+) -> tuple[Ball, Ball]:
+    steps = Steps(values.shape, mask)
+    next_values = steps.unpacked(steps.packed(values)[0].moved(ahead))
+    never = np.zeros(values.shape, bool)
+    advantages, returns = gae(token_rewards, values, next_values, never, None, mask, gamma, lam)
     return (reductions.whiten(advantages, mask, ddof) if whiten else advantages), returns

@@ -1,105 +1,106 @@
 """Advantages within groups."""
 
 import math
-import statistics
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from rlnn_conformance.oracle import reductions
-from rlnn_conformance.oracle.tables import Index, Table, counted, fill, rows
+from rlnn_conformance.oracle.balls import Ball, sqrt, square, where
+from rlnn_conformance.oracle.sums import group_totals, total
+from rlnn_conformance.oracle.tables import Table, counted
 
 
-def _scored_groups(rewards: Table, group_ids: Table | None) -> list[list[Index]]:
-    groups: dict[int, list[Index]] = {}
-    for at in counted(rewards.shape, ~np.isnan(rewards)):
-        groups.setdefault(at[0] if group_ids is None else int(group_ids[at]), []).append(at)
-    return list(groups.values())
+class _Groups:
+    """The scored samples' statistics, given for each sample."""
+
+    def __init__(self, rewards: Ball, group_ids: Table | None) -> None:
+        ids = np.indices(rewards.shape)[0] if group_ids is None else group_ids
+        self._labels = np.unique(ids, return_inverse=True)[1].reshape(rewards.shape)
+        self.scored = ~np.isnan(rewards.value)
+        self.rewards = where(self.scored, rewards, 0.0)
+        self.sizes = self._total(rewards.beside(1.0 * self.scored)).value
+        most, least = np.full((2, self._labels.size), math.nan)
+        np.fmax.at(most, self._labels, rewards.value)
+        np.fmin.at(least, self._labels, rewards.value)
+        self.varied = self.scored & (most > least)[self._labels]
+
+    def _total(self, x: Ball) -> Ball:
+        return group_totals(x, self._labels)
+
+    def gaps(self, baseline: str = "mean") -> Ball:
+        others = self._total(self.rewards)
+        if baseline == "mean":
+            return where(self.varied, self.rewards - others / self.sizes, 0.0)
+        return where(self.varied, self.rewards - (others - self.rewards) / (self.sizes - 1), 0.0)
+
+    def std(self, ddof: int) -> Ball:
+        """1 where there is no spread."""
+        return where(self.varied, sqrt(self._total(square(self.gaps())) / (self.sizes - ddof)), 1.0)
 
 
-def _std(values: list[float], ddof: int) -> float:
-    if len(set(values)) < 2:
-        return 0.0
-    mean = statistics.fmean(values)
-    return math.sqrt(math.fsum((value - mean) ** 2 for value in values) / (len(values) - ddof))
+def _whole_batch(rewards: Ball) -> _Groups:
+    return _Groups(rewards, np.zeros(rewards.shape, int))
 
 
 def group_advantages(
-    rewards: Table,
+    rewards: Ball,
     group_ids: Table | None = None,
     baseline: str = "mean",
     scale: str = "group",
     ddof: int = 1,
     eps: float = 1e-6,
     singleton: str = "zero",
-) -> Table:
-    advantages = np.zeros(rewards.shape)
-    batch_std = _std([float(r) for r in rewards.flat if not math.isnan(r)], ddof) or 1.0
-    for group in _scored_groups(rewards, group_ids):
-        values = [float(rewards[at]) for at in group]
-        for i, at in enumerate(group):
-            if len(values) == 1 and singleton == "reward":
-                gap, std = values[0], 1.0
-            elif len(set(values)) > 1:
-                others = values if baseline == "mean" else values[:i] + values[i + 1 :]
-                gap, std = values[i] - statistics.fmean(others), _std(values, ddof)
-            else:
-                continue
-            advantages[at] = gap / {"group": std + eps, "batch": batch_std + eps, "none": 1}[scale]
-    return advantages
+) -> Ball:
+    groups = _Groups(rewards, group_ids)
+    keeps_reward = groups.scored & (groups.sizes == 1) & (singleton == "reward")
+    gaps = where(keeps_reward, groups.rewards, groups.gaps(baseline))
+    if scale != "none":
+        gaps = gaps / ((groups if scale == "group" else _whole_batch(rewards)).std(ddof) + eps)
+    return where(groups.varied | keeps_reward, gaps, 0.0)
 
 
-def group_signal(rewards: Table, group_ids: Table | None = None) -> tuple[Table, Table]:
-    keep = np.zeros(rewards.shape, bool)
-    for group in _scored_groups(rewards, group_ids):
-        for at in group:
-            keep[at] = any(rewards[other] != rewards[at] for other in group)
-    return keep, np.array(sum(math.isnan(reward) for reward in rewards.flat))
+def group_signal(rewards: Ball, group_ids: Table | None = None) -> tuple[Table, Table]:
+    groups = _Groups(rewards, group_ids)
+    return groups.varied, np.array(np.count_nonzero(~groups.scored))
 
 
-def combine_rewards(rewards: Table, weights: Sequence[float] | None = None) -> Table:
-    def total(at: Index) -> float:
-        pairs = zip(weights or [1.0] * rewards.shape[-1], rewards[at], strict=True)
-        terms = [weight * reward for weight, reward in pairs if not math.isnan(reward)]
-        return math.fsum(terms) if terms else math.nan
-
-    return fill(rewards.shape[:-1], None, total)
+def combine_rewards(rewards: Ball, weights: Sequence[float] | None = None) -> Ball:
+    scored = ~np.isnan(rewards.value)
+    terms = where(scored, rewards * np.array(weights or 1.0), 0.0)
+    return where(np.asarray(scored.any(axis=-1)), total(terms, -1), math.nan)
 
 
 def multi_reward_advantages(
-    rewards: Table,
+    rewards: Ball,
     group_ids: Table | None = None,
     weights: Sequence[float] | None = None,
     scale: str = "batch",
     ddof: int = 1,
     eps: float = 1e-6,
-) -> Table:
-    total = np.zeros(rewards.shape[:-1])
+) -> Ball:
+    summed = rewards.beside(np.zeros(rewards.shape[:-1]))
     for kind, weight in enumerate(weights or [1.0] * rewards.shape[-1]):
-        total += weight * group_advantages(rewards[..., kind], group_ids, ddof=ddof, eps=eps)
-    scored = np.asarray(~np.isnan(rewards).all(axis=-1))
-    values = [float(total[at]) for at in counted(total.shape, scored)]
-    if scale == "none" or not values:
-        return total
-    mean, std = statistics.fmean(values), _std(values, ddof)
-    return fill(total.shape, scored, lambda at: (total[at] - mean) / (std + eps))
+        own = rewards.moved(itemgetter((..., kind)))
+        summed = summed + weight * group_advantages(own, group_ids, ddof=ddof, eps=eps)
+    scored = np.asarray(~np.isnan(rewards.value).all(axis=-1))
+    return summed if scale == "none" else reductions.whiten(summed, scored, ddof, eps, "std")
 
 
 def group_estimate(
-    rewards: Table,
+    rewards: Ball,
     group_ids: Table,
     mask: Table | None = None,
     whiten: bool = False,
     **options: Any,
-) -> tuple[Table, Table]:
-    totals, scored = np.full(len(rewards), math.nan), np.zeros(rewards.shape, bool)
-    for row in rows(rewards.shape, mask):
-        totals[row[0][0]] = total = sum(float(rewards[at]) for at in row)
-        for at in row:
-            scored[at] = not math.isnan(total)
-    by_row = group_advantages(totals, group_ids, **options)
-    advantages = fill(rewards.shape, scored, lambda at: by_row[at[0]])
+) -> tuple[Ball, Ball]:
+    counts = counted(rewards.shape, mask)
+    answered = np.asarray(counts.any(axis=-1))
+    totals = where(answered, total(where(counts, rewards, 0.0), -1), math.nan)
+    scored = counts & ~np.isnan(totals.value)[:, None]
+    advantages = where(scored, group_advantages(totals, group_ids, **options).unsqueezed(), 0.0)
     if whiten:
         advantages = reductions.whiten(advantages, scored, options.get("ddof", 1))
-    return advantages, fill(rewards.shape, scored, lambda at: totals[at[0]])
+    return advantages, where(scored, totals.unsqueezed(), 0.0)

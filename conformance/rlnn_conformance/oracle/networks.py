@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from rlnn_conformance.oracle import distributions, policy_losses, value_losses
+from rlnn_conformance.oracle.balls import exactly
 from rlnn_conformance.oracle.tables import Table, clamp, fill
 
 Tables: TypeAlias = dict[str, Table]
@@ -25,10 +26,12 @@ def linear(weight: Table, *inputs: Table) -> Table:
 def actor_critic(w: Tables, b: Tables) -> Tables:
     head, uniform = linear(w["actor"], b["observations"]), b["rewards"] * 0
     if b["actions"].ndim == 1:
-        log_probs, entropy, *_ = distributions.categorical(head, b["actions"], uniform)
+        log_probs, entropy, *_ = exactly(distributions.categorical)(head, b["actions"], uniform)
     else:
         mean, log_std = np.hsplit(head, 2)
-        log_probs, entropy, *_ = distributions.gaussian(mean, log_std, b["actions"], b["noise"])
+        log_probs, entropy, *_ = exactly(distributions.gaussian)(
+            mean, log_std, b["actions"], b["noise"]
+        )
     values = linear(w["critic"], b["observations"])[:, 0]
     return {"log_probs": log_probs, "entropy": entropy, "values": values, "value": values}
 
@@ -36,10 +39,10 @@ def actor_critic(w: Tables, b: Tables) -> Tables:
 def ppo_loss(w: Tables, b: Tables) -> dict[str, Any]:
     now = actor_critic(w, b)
     arrays = {"log_probs": now["log_probs"], "old_log_probs": b["old_log_probs"]}
-    policy, clip_fraction, approx_kl, _ = policy_losses.clipped_policy_loss(
-        arrays, **arrays, advantages=b["advantages"], clip_eps=CLIP_EPS
+    policy, clip_fraction, approx_kl, _ = exactly(policy_losses.clipped_policy_loss)(
+        **arrays, advantages=b["advantages"], clip_eps=CLIP_EPS
     )
-    value = value_losses.clipped_value_loss(
+    value = exactly(value_losses.clipped_value_loss)(
         values=now["values"], old_values=b["old_values"], returns=b["rewards"], clip_eps=CLIP_EPS
     )
     entropy = math.fsum(now["entropy"]) / len(now["entropy"])
@@ -61,7 +64,7 @@ def q_function(w: Tables, b: Tables) -> Tables:
 
 def td_loss(w: Tables, b: Tables) -> dict[str, Any]:
     chosen = q_function(w, b)["q_value_at"]
-    loss = value_losses.squared_value_loss(chosen, b["rewards"], 1.0, weights=b["weights"])
+    loss = exactly(value_losses.squared_value_loss)(chosen, b["rewards"], 1.0, weights=b["weights"])
     return {"loss": loss, "td_errors": chosen - b["rewards"]}
 
 
@@ -72,21 +75,27 @@ def twin_q(w: Tables, b: Tables) -> Tables:
 
 def twin_loss(w: Tables, b: Tables) -> dict[str, Any]:
     q = twin_q(w, b)
-    one, two = (value_losses.squared_value_loss(q[k], b["rewards"], 1.0) for k in ("q1", "q2"))
+    one, two = (
+        exactly(value_losses.squared_value_loss)(q[k], b["rewards"], 1.0) for k in ("q1", "q2")
+    )
     return {"loss": one + two, "q1_loss": one, "q2_loss": two, "critic_loss": (one + two) / 2}
 
 
 def stochastic_policy(w: Tables, b: Tables) -> Tables:
     mean, raw = np.hsplit(linear(w["actor"], b["observations"]), 2)
     log_std = fill(raw.shape, None, lambda at: clamp(raw[at], -20, 2))
-    _, actions, log_probs, mode = distributions.tanh_gaussian(mean, log_std, b["noise"], mean)
+    _, actions, log_probs, mode = exactly(distributions.tanh_gaussian)(
+        mean, log_std, b["noise"], mean
+    )
     return {"actions": actions, "log_probs": log_probs, "deterministic_action": mode}
 
 
 def sac_loss(w: Tables, b: Tables) -> dict[str, Any]:
     drawn = stochastic_policy(w, b)
     q = twin_q(w, {**b, "actions": drawn["actions"]})
-    loss = policy_losses.sac_actor_loss(drawn["log_probs"], q["q1"], ALPHA, twin_q_values=q["q2"])
+    loss = exactly(policy_losses.sac_actor_loss)(
+        drawn["log_probs"], q["q1"], ALPHA, twin_q_values=q["q2"]
+    )
     return {"loss": loss, "actor_loss": loss}
 
 
@@ -97,7 +106,7 @@ def deterministic_policy(w: Tables, b: Tables) -> Tables:
 
 def td3_loss(w: Tables, b: Tables) -> dict[str, Any]:
     q = twin_q(w, {**b, "actions": deterministic_policy(w, b)["act"]})
-    loss = policy_losses.td3_actor_loss(q["q1"])
+    loss = exactly(policy_losses.td3_actor_loss)(q["q1"])
     return {"loss": loss, "actor_loss": loss}
 
 

@@ -5,149 +5,153 @@ from typing import Any
 
 import numpy as np
 
-from rlnn_conformance.oracle.distributions import log_softmax
-from rlnn_conformance.oracle.kl import estimate
-from rlnn_conformance.oracle.reductions import aggregate
-from rlnn_conformance.oracle.tables import Index, Table, bounded, clamp, counted, fill, rows
+from rlnn_conformance.oracle.balls import (
+    Ball,
+    Truth,
+    clip,
+    indicator,
+    minimum,
+    sigmoid,
+    where,
+)
+from rlnn_conformance.oracle.distributions import softmax
+from rlnn_conformance.oracle.kl import BOUND, estimate, ratio_of
+from rlnn_conformance.oracle.reductions import aggregate, masked
+from rlnn_conformance.oracle.sums import total
+from rlnn_conformance.oracle.tables import Table, counted
 
 Recipe = tuple[str, dict[str, float]]
 
 
 def _clip_bounds(settings: dict[str, float]) -> tuple[float, float]:
-    low = settings.get("clip_eps", 0.2)
-    return low, settings.get("clip_eps_high") or low
+    low, high = settings.get("clip_eps", 0.2), settings.get("clip_eps_high")
+    return low, low if high is None else high
 
 
-def _token_loss(
-    surrogate: Recipe, ratio: float, held_ratio: float, advantage: float, log_prob: float
-) -> tuple[float, bool]:
-    """The loss, and whether the ratio was clipped."""
+def _pessimistic(x: Ball, advantages: Ball, low: Ball, high: Ball) -> tuple[Ball, Truth]:
+    """`x`, held back where the advantage pulls it past a bound, and where that is."""
+    above, below = (x > high) & (advantages.value > 0), (x < low) & (advantages.value < 0)
+    return where(above, high, where(below, low, x)), above | below
+
+
+def _token_losses(
+    surrogate: Recipe, ratio: Ball, advantages: Ball, log_probs: Ball
+) -> tuple[Ball, Truth]:
+    """The losses, and where the ratio was clipped."""
     name, settings = surrogate
+    never = Truth(np.zeros(log_probs.shape, bool), np.zeros((), bool))
     if name == "Reinforce":
-        return -advantage * log_prob, False
+        return -advantages * log_probs, never
     if name == "LogRatioClip":
-        return -advantage * ratio, False
+        return -advantages * ratio, never
     if name == "CISPO":
-        weight = clamp(held_ratio, settings.get("min_ratio", 0.0), settings.get("max_ratio", 5.0))
-        return -weight * advantage * log_prob, weight != held_ratio
+        least, most = settings.get("min_ratio", 0.0), settings.get("max_ratio", 5.0)
+        weight = clip(ratio.held, least, most)
+        return -weight * advantages * log_probs, never | (ratio < least) | (ratio > most)
     if name == "SAPO":
-        tau = settings.get("tau_pos", 1.0) if advantage > 0 else settings.get("tau_neg", 1.05)
-        return -advantage * 4 / tau / (1 + math.exp(-tau * (ratio - 1))), False
+        taus = settings.get("tau_pos", 1.0), settings.get("tau_neg", 1.05)
+        tau = np.where(advantages.value > 0, *taus)
+        return -advantages * 4 / tau * sigmoid((ratio - 1) * tau), never
     low, high = _clip_bounds(settings)
-    gain = min(ratio * advantage, clamp(ratio, 1 - low, 1 + high) * advantage)
-    if settings.get("dual_clip") and advantage < 0:
-        gain = max(gain, settings["dual_clip"] * advantage)
-    return -gain, (advantage > 0 and ratio > 1 + high) or (advantage < 0 and ratio < 1 - low)
+    one = ratio.beside(1.0)
+    lowest = one - low if low < math.inf else one.beside(-low)
+    highest = one + high if high < math.inf else one.beside(high)
+    ratio, clipped = _pessimistic(ratio, advantages, lowest, highest)
+    if settings.get("dual_clip"):
+        ratio = where(advantages.value < 0, minimum(ratio, settings["dual_clip"]), ratio)
+    return -advantages * ratio, clipped
 
 
 def policy_loss(
-    log_probs: Table,
-    old_log_probs: Table,
-    advantages: Table,
-    held: dict[str, Any],
+    log_probs: Ball,
+    old_log_probs: Ball,
+    advantages: Ball,
     mask: Table | None = None,
     surrogate: Recipe = ("RatioClip", {}),
     ratio: str = "token",
     advantages_per: str = "token",
-    weights: Table | None = None,
-    ref_log_probs: Table | None = None,
+    weights: Ball | None = None,
+    ref_log_probs: Ball | None = None,
     kl_coef: float = 0.0,
     kl_estimator: str = "k3",
     kl_cap: float | None = None,
+    bound: float = BOUND,
+    loss_cap: float | None = None,
     **reduction: Any,
-) -> tuple[Table, ...]:
+) -> tuple[Ball, ...]:
     """The loss, and then the metrics clip_fraction, approx_kl and count."""
-    losses, clipped, drift = np.zeros((3, *log_probs.shape))
-
-    def advantage(at: Index) -> float:
-        return float(advantages[at if advantages_per == "token" else at[:-1]])
-
-    def log_ratio(source: Table, at: Index) -> float:
-        gap = float(source[at] - old_log_probs[at])
-        if surrogate[0] != "LogRatioClip" or advantage(at) == 0:
-            return gap
+    counts = counted(log_probs.shape, mask)
+    if advantages_per == "row":
+        advantages = advantages.unsqueezed().broadcast_to(log_probs.shape)
+    log_ratios = gaps = log_probs - old_log_probs
+    held_back = None
+    if surrogate[0] == "LogRatioClip":
         low, high = _clip_bounds(surrogate[1])
-        return min(gap, high) if advantage(at) > 0 else max(gap, -low)
-
-    for row in rows(log_probs.shape, mask):
-        now = [log_ratio(log_probs, at) for at in row]
-        before = [log_ratio(held["log_probs"], at) for at in row]
-        for t, at in enumerate(row):
-            fixed = before[t] if ratio == "token" else sum(before) / len(row)
-            moving = sum(now) / len(row) if ratio == "row" else fixed + now[t] - before[t]
-            own, gap = float(log_probs[at]), float(log_probs[at] - old_log_probs[at])
-            loss, clipped[at] = _token_loss(
-                surrogate, math.exp(bounded(moving)), math.exp(bounded(fixed)), advantage(at), own
-            )
-            clipped[at] = clipped[at] or now[t] != gap
-            losses[at] = loss * (1.0 if weights is None else weights[at])
-            if ref_log_probs is not None:
-                x = own - float(ref_log_probs[at])
-                losses[at] += kl_coef * estimate(kl_estimator, x, gap, kl_cap)
-            drift[at] = math.exp(bounded(gap)) - 1 - bounded(gap)
-    count = np.array(float(len(counted(losses.shape, mask))))
+        log_ratios, held_back = _pessimistic(gaps, advantages, gaps.beside(-low), gaps.beside(high))
+    if ratio != "token":
+        lengths = np.maximum(counts.sum(-1, keepdims=True), 1)
+        of_row = total(masked(log_ratios, mask), -1, keepdims=True) / lengths
+        log_ratios = of_row if ratio == "row" else of_row.held + (log_ratios - log_ratios.held)
+    losses, clipped = _token_losses(surrogate, ratio_of(log_ratios, bound), advantages, log_probs)
+    losses = losses if loss_cap is None else minimum(losses, loss_cap)
+    losses = losses if weights is None else losses * weights
+    if ref_log_probs is not None:
+        kl = estimate(kl_estimator, log_probs - ref_log_probs, gaps, kl_cap, bound)
+        losses = losses + kl_coef * kl
     return (
         aggregate(losses, mask, **reduction),
-        aggregate(clipped, mask),
-        aggregate(drift, mask),
-        count,
+        aggregate(indicator(held_back or clipped, losses), mask),
+        aggregate(estimate("k3", -gaps.held, gaps, None, bound), mask),
+        Ball(float(counts.sum()), 0.0, losses.rounding),
     )
 
 
-def clipped_policy_loss(held: dict[str, Any], **case: Any) -> tuple[Table, ...]:
+def clipped_policy_loss(**case: Any) -> tuple[Ball, ...]:
     settings: dict[str, float] = {
         k: case.pop(k) for k in ("clip_eps", "clip_eps_high", "dual_clip") if k in case
     }
-    return policy_loss(**case, held=held, surrogate=("RatioClip", settings))
+    return policy_loss(**case, surrogate=("RatioClip", settings))
 
 
-def ppo_policy_loss(held: dict[str, Any], **case: Any) -> Table:
-    return clipped_policy_loss(held, **case)[0]
+def ppo_policy_loss(**case: Any) -> Ball:
+    return clipped_policy_loss(**case)[0]
 
 
-def reinforce_loss(log_probs: Table, held: dict[str, Any], **case: Any) -> Table:
-    return policy_loss(log_probs, log_probs, held=held, surrogate=("Reinforce", {}), **case)[0]
+def reinforce_loss(log_probs: Ball, **case: Any) -> Ball:
+    return policy_loss(log_probs, log_probs.held, surrogate=("Reinforce", {}), **case)[0]
 
 
-def entropy_bonus(
-    entropy: Table, coef: float, mask: Table | None = None, **reduction: Any
-) -> Table:
-    return aggregate(fill(entropy.shape, mask, lambda at: -coef * entropy[at]), mask, **reduction)
+def entropy_bonus(entropy: Ball, coef: float, mask: Table | None = None, **reduction: Any) -> Ball:
+    return aggregate(-coef * entropy, mask, **reduction)
+
+
+def _lower(q_values: Ball, twin_q_values: Ball | None) -> Ball:
+    return q_values if twin_q_values is None else minimum(q_values, twin_q_values)
 
 
 def sac_actor_loss(
-    log_probs: Table,
-    q_values: Table,
+    log_probs: Ball,
+    q_values: Ball,
     alpha: float,
     mask: Table | None = None,
-    twin_q_values: Table | None = None,
+    twin_q_values: Ball | None = None,
     **reduction: Any,
-) -> Table:
-    twin = q_values if twin_q_values is None else twin_q_values
-    losses = fill(
-        q_values.shape, mask, lambda at: alpha * log_probs[at] - min(q_values[at], twin[at])
-    )
-    return aggregate(losses, mask, **reduction)
+) -> Ball:
+    return aggregate(alpha * log_probs - _lower(q_values, twin_q_values), mask, **reduction)
 
 
 def discrete_sac_actor_loss(
-    logits: Table,
-    q_values: Table,
+    logits: Ball,
+    q_values: Ball,
     alpha: float,
     mask: Table | None = None,
-    twin_q_values: Table | None = None,
+    twin_q_values: Ball | None = None,
     **reduction: Any,
-) -> Table:
-    twin = q_values if twin_q_values is None else twin_q_values
-
-    def loss(at: Index) -> float:
-        actions = zip(log_softmax(logits[at]), q_values[at], twin[at], strict=True)
-        return math.fsum(
-            math.exp(lp) * (alpha * lp - min(a, b)) for lp, a, b in actions if lp != -math.inf
-        )
-
-    return aggregate(fill(logits.shape[:-1], mask, loss), mask, **reduction)
+) -> Ball:
+    policy = softmax(logits)
+    costs = alpha * policy.log_probs - _lower(q_values, twin_q_values)
+    return aggregate(total(policy.probs * costs, -1), mask, **reduction)
 
 
-def td3_actor_loss(q_values: Table, mask: Table | None = None, **reduction: Any) -> Table:
-    return aggregate(fill(q_values.shape, mask, lambda at: -q_values[at]), mask, **reduction)
+def td3_actor_loss(q_values: Ball, mask: Table | None = None, **reduction: Any) -> Ball:
+    return aggregate(-q_values, mask, **reduction)

@@ -1,50 +1,56 @@
 """Sums, means and whitening."""
 
-import math
-
 import numpy as np
 
-from rlnn_conformance.oracle.tables import Table, counted, fill, rows
+from rlnn_conformance.oracle.balls import Ball, sqrt, square, where
+from rlnn_conformance.oracle.sums import total
+from rlnn_conformance.oracle.tables import Table, counted
+
+
+def masked(x: Ball, mask: Table | None) -> Ball:
+    return x if mask is None else where(counted(x.shape, mask), x, 0.0)
 
 
 def aggregate(
-    x: Table,
+    x: Ball,
     mask: Table | None = None,
     reduce: str = "token_mean",
     denominator: float | None = None,
-) -> Table:
+) -> Ball:
+    terms, counts = masked(x, mask), counted(x.shape, mask)
     if reduce == "none":
-        return fill(x.shape, mask, lambda at: x[at])
-    if reduce in ("token_mean", "sum"):
-        terms = [float(x[at]) for at in counted(x.shape, mask)]
-    else:
-        terms = []
-        for row in rows(x.shape, mask):
-            total = math.fsum(x[at] for at in row)
-            terms.append(total / len(row) if reduce == "row_mean" else total)
+        return terms
+    if reduce == "row_mean":
+        terms = total(terms, -1) / np.maximum(counts.sum(-1), 1)
     if denominator is None:
-        denominator = 1 if reduce == "sum" else len(terms)
-    return np.array(math.fsum(terms) / denominator if terms else 0.0)
+        denominator = 1 if reduce == "sum" else int(loss_denominator(counts, reduce))
+    return total(terms) / (denominator or 1)
 
 
 def whiten(
-    x: Table, mask: Table | None = None, ddof: int = 0, eps: float = 1e-8, eps_on: str = "variance"
-) -> Table:
-    values = [float(x[at]) for at in counted(x.shape, mask)]
-    if len(set(values)) < 2:
-        return np.zeros(x.shape)
-    mean = math.fsum(values) / len(values)
-    variance = math.fsum((value - mean) ** 2 for value in values) / (len(values) - ddof)
-    std = math.sqrt(variance + eps) if eps_on == "variance" else math.sqrt(variance) + eps
-    return fill(x.shape, mask, lambda at: (x[at] - mean) / std)
+    x: Ball, mask: Table | None = None, ddof: int = 0, eps: float = 1e-8, eps_on: str = "variance"
+) -> Ball:
+    values = x.value[counted(x.shape, mask)]
+    if values.size < 2:
+        return where(np.zeros(x.shape, bool), x, 0.0)
+    deviations = masked(x - aggregate(x, mask), mask)
+    if values.min() == values.max():
+        return _equal_values(deviations, eps if eps_on == "std" else eps**0.5)
+    variance = total(square(deviations)) / (values.size - ddof)
+    std = sqrt(variance + eps) if eps_on == "variance" else sqrt(variance) + eps
+    return masked(deviations / std, mask)
+
+
+def _equal_values(deviations: Ball, least_std: float) -> Ball:
+    """Exactly 0, though rounding may have made the values equal."""
+    scaled = deviations / least_std if least_std else deviations.widened(np.inf)
+    return Ball(np.zeros(scaled.shape), scaled.radius, scaled.rounding, (scaled, lambda g: g))
 
 
 def loss_denominator(mask: Table, reduce: str = "token_mean") -> Table:
-    return np.array(len((counted if reduce == "token_mean" else rows)(mask.shape, mask)))
+    return np.array(np.count_nonzero(mask if reduce == "token_mean" else mask.any(axis=-1)))
 
 
-def merge_metrics(means: Table, counts: Table) -> tuple[Table, Table]:
-    tokens = [float(mean) for mean, n in zip(means, counts, strict=True) for _ in range(round(n))]
-    return np.array(math.fsum(tokens) / len(tokens) if tokens else 0.0), np.array(
-        float(len(tokens))
-    )
+def merge_metrics(means: Ball, counts: Ball) -> tuple[Ball, Ball]:
+    count = total(counts)
+    return total(means * counts) / (count if count.value else 1.0), count

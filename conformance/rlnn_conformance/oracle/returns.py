@@ -1,67 +1,68 @@
-"""Returns along time, as forward sums."""
+"""Returns along time."""
 
-import math
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from rlnn_conformance.oracle import reductions
-from rlnn_conformance.oracle.advantages import discounted_sum, episodes, td_error
-from rlnn_conformance.oracle.kl import estimate
-from rlnn_conformance.oracle.tables import Index, Table, bounded, fill, rows
-
-
-def _window(
-    steps: list[Index], rewards: Table, next_values: Table, terminated: Table, gamma: float
-) -> float:
-    """The rewards of `steps`, and then the value after the last of them."""
-    tail = 0.0 if terminated[steps[-1]] else float(next_values[steps[-1]])
-    return discounted_sum([float(rewards[at]) for at in steps] + [tail], gamma)
+from rlnn_conformance.oracle.advantages import Steps, bootstrapped
+from rlnn_conformance.oracle.balls import Ball, minimum, where
+from rlnn_conformance.oracle.kl import BOUND, estimate, ratio_of
+from rlnn_conformance.oracle.sums import ahead, discounted
+from rlnn_conformance.oracle.tables import Table
 
 
 def n_step_returns(
-    rewards: Table,
-    next_values: Table,
+    rewards: Ball,
+    next_values: Ball,
     terminated: Table,
     n: int,
     truncated: Table | None = None,
     mask: Table | None = None,
     gamma: float = 0.99,
     axis: int = -1,
-) -> Table:
-    returns = np.zeros(rewards.shape)
-    for episode in episodes(terminated, truncated, mask, axis):
-        for t, at in enumerate(episode):
-            returns[at] = _window(episode[t : t + n], rewards, next_values, terminated, gamma)
-    return returns
+) -> Ball:
+    """Puts blocks of 1, 2, 4… steps in front of the one-step return, by the bits of n − 1."""
+    steps = Steps(rewards.shape, mask, axis)
+    going_on = steps.going_on(terminated, truncated)
+    returns, rewards = steps.packed(bootstrapped(rewards, next_values, terminated, gamma), rewards)
+    gathered, decay = where(going_on, rewards, returns), where(going_on, rewards.beside(gamma), 0.0)
+    for bit in range((n - 1).bit_length()):
+        later = partial(ahead, steps=2**bit)
+        if (n - 1) >> bit & 1:
+            returns = gathered + decay * returns.moved(later)
+        gathered, decay = gathered + decay * gathered.moved(later), decay * decay.moved(later)
+    return steps.unpacked(returns)
+
+
+def n_step_estimate(values: Ball, **case: Any) -> tuple[Ball, Ball]:
+    returns = n_step_returns(**case)
+    return reductions.masked(returns - values, case.get("mask")), returns
 
 
 def lambda_returns(
-    rewards: Table,
-    next_values: Table,
+    rewards: Ball,
+    next_values: Ball,
     terminated: Table,
     truncated: Table | None = None,
     mask: Table | None = None,
     gamma: float = 0.99,
     lam: float = 0.95,
     axis: int = -1,
-) -> Table:
-    """The λ-weighted mean of every n-step return, the longest taking the weight that is left."""
-    returns = np.zeros(rewards.shape)
-    for episode in episodes(terminated, truncated, mask, axis):
-        for t, start in enumerate(episode):
-            gathered = 0.0
-            for k, at in enumerate(episode[t:]):
-                gathered += gamma**k * float(rewards[at])
-                tail = 0.0 if terminated[at] else gamma ** (k + 1) * float(next_values[at])
-                returns[start] += lam**k * (1 if at == episode[-1] else 1 - lam) * (gathered + tail)
-    return returns
+) -> Ball:
+    steps = Steps(rewards.shape, mask, axis)
+    rewards, next_values = steps.packed(rewards, next_values)
+    onward = where(steps.going_on(terminated, truncated), rewards.beside(lam), 0.0)
+    now = bootstrapped(rewards, (1 - onward) * next_values, steps.table(terminated), gamma)
+    return steps.unpacked(discounted(now, gamma * onward))
 
 
 def vtrace(
-    rewards: Table,
-    values: Table,
-    next_values: Table,
-    log_ratios: Table,
+    rewards: Ball,
+    values: Ball,
+    next_values: Ball,
+    log_ratios: Ball,
     terminated: Table,
     truncated: Table | None = None,
     mask: Table | None = None,
@@ -71,58 +72,46 @@ def vtrace(
     c_max: float = 1.0,
     pg_rho_max: float = 1.0,
     axis: int = -1,
-) -> tuple[Table, Table]:
-    advantages, returns = np.zeros(rewards.shape), np.zeros(rewards.shape)
-    for episode in episodes(terminated, truncated, mask, axis):
-        ratios = [math.exp(bounded(float(log_ratios[at]))) for at in episode]
-        errors = [td_error(at, rewards, values, next_values, terminated, gamma) for at in episode]
-        corrections = [0.0] * (len(episode) + 1)
-        for t in range(len(episode)):
-            trace = 1.0
-            for ratio, error in zip(ratios[t:], errors[t:], strict=True):
-                corrections[t] += trace * min(rho_max, ratio) * error
-                trace *= gamma * lam * min(c_max, ratio)
-        for t, at in enumerate(episode):
-            returns[at] = values[at] + corrections[t]
-            advantages[at] = min(pg_rho_max, ratios[t]) * (
-                errors[t] + gamma * lam * corrections[t + 1]
-            )
-    return advantages, returns
+    bound: float = BOUND,
+) -> tuple[Ball, Ball]:
+    steps = Steps(rewards.shape, mask, axis)
+    errors = bootstrapped(rewards, next_values, terminated, gamma) - values
+    errors, values, ratios = steps.packed(errors, values, ratio_of(log_ratios, bound))
+    decay = where(steps.going_on(terminated, truncated), errors.beside(gamma) * lam, 0.0)
+    corrections = discounted(minimum(ratios, rho_max) * errors, decay * minimum(ratios, c_max))
+    advantages = minimum(ratios, pg_rho_max) * (errors + decay * corrections.moved(ahead))
+    return steps.unpacked(advantages), steps.unpacked(values + corrections)
 
 
-def rewards_to_go(token_rewards: Table, mask: Table | None = None, gamma: float = 1.0) -> Table:
-    returns = np.zeros(token_rewards.shape)
-    for row in rows(token_rewards.shape, mask):
-        rewards = [float(token_rewards[at]) for at in row]
-        for t, at in enumerate(row):
-            returns[at] = discounted_sum(rewards[t:], gamma)
-    return returns
+def rewards_to_go(token_rewards: Ball, mask: Table | None = None, gamma: float = 1.0) -> Ball:
+    steps = Steps(token_rewards.shape, mask)
+    (rewards,) = steps.packed(token_rewards)
+    return steps.unpacked(discounted(rewards, rewards.beside(gamma)))
 
 
 def reinforce_pp_advantages(
-    token_rewards: Table, mask: Table | None = None, gamma: float = 1.0, ddof: int = 0
-) -> tuple[Table, Table]:
+    token_rewards: Ball, mask: Table | None = None, gamma: float = 1.0, ddof: int = 0
+) -> tuple[Ball, Ball]:
     returns = rewards_to_go(token_rewards, mask, gamma)
     return reductions.whiten(returns, mask, ddof), returns
 
 
 def remax_advantages(
-    token_rewards: Table, baselines: Table, mask: Table | None = None
-) -> tuple[Table, Table]:
+    token_rewards: Ball, baselines: Ball, mask: Table | None = None
+) -> tuple[Ball, Ball]:
     returns = rewards_to_go(token_rewards, mask)
-    return fill(returns.shape, mask, lambda at: returns[at] - baselines[at[:-1]]), returns
+    return reductions.masked(returns - baselines.unsqueezed(), mask), returns
 
 
 def kl_shaped_rewards(
-    token_rewards: Table,
-    log_probs: Table,
-    ref_log_probs: Table,
+    token_rewards: Ball,
+    log_probs: Ball,
+    ref_log_probs: Ball,
     kl_coef: float,
     mask: Table | None = None,
     estimator: str = "k1",
-) -> Table:
-    def reward(at: Index) -> float:
-        kl = estimate(estimator, float(log_probs[at] - ref_log_probs[at]), 0.0, None)
-        return float(token_rewards[at]) - kl_coef * kl
-
-    return fill(token_rewards.shape, mask, reward)
+    bound: float = BOUND,
+) -> Ball:
+    no_drift = log_probs.beside(np.zeros(()))
+    kl = estimate(estimator, log_probs - ref_log_probs, no_drift, None, bound)
+    return reductions.masked(token_rewards - kl_coef * kl, mask)

@@ -3,118 +3,131 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
 
-from rlnn_conformance.oracle.distributions import categorical, log_softmax
-from rlnn_conformance.oracle.distributions import entropy as entropy_of
-from rlnn_conformance.oracle.tables import Index, Table, counted, fill
+from rlnn_conformance.oracle.balls import Ball, Truth, indicator
+from rlnn_conformance.oracle.distributions import Softmax, softmax
+from rlnn_conformance.oracle.reductions import masked
+from rlnn_conformance.oracle.sums import matmul, pick, total, transposed
+from rlnn_conformance.oracle.tables import Table, counted
 
 
 def response_logp_positions(prompt_lens: Table, response_len: int) -> Table:
-    shape = (*prompt_lens.shape, response_len)
-    return fill(shape, None, lambda at: prompt_lens[at[:-1]] + at[-1] - 1).astype(int)
+    return np.asarray(prompt_lens[..., None] + np.arange(response_len) - 1)
 
 
 def completion_mask(
     token_ids: Table, eos_ids: int | Sequence[int], lengths: Table | None = None
 ) -> Table:
-    stops = {eos_ids} if isinstance(eos_ids, int) else set(eos_ids)
-
-    def counts(at: Index) -> bool:
-        within = lengths is None or bool(at[-1] < lengths[at[:-1]])
-        return within and stops.isdisjoint(token_ids[at[:-1]][: at[-1]])
-
-    return fill(token_ids.shape, None, counts).astype(bool)
+    stops = np.isin(token_ids, eos_ids)
+    within = True if lengths is None else np.arange(token_ids.shape[-1]) < lengths[..., None]
+    return np.asarray((np.cumsum(stops, axis=-1) - stops == 0) & within)
 
 
 def position_ids(mask: Table) -> Table:
-    return fill(mask.shape, mask, lambda at: sum(map(bool, mask[at[:-1]][: at[-1]]))).astype(int)
+    return np.where(mask, np.cumsum(mask != 0, axis=-1) - 1, 0)
 
 
-def _supported(logits: Table, top_k: int | None, top_p: float, chosen: int | None = None) -> Table:
-    """One row, with −inf for each token that is left out."""
-    best = sorted(logits, reverse=True)[:top_k]
-    if top_p < 1:
-        shares = [math.exp(x) for x in log_softmax(np.array(best))]
-        best = [x for i, x in enumerate(best) if math.fsum(shares[:i]) < top_p]
-    least = min(best[-1], math.inf if chosen is None else logits[chosen])
-    return np.array([x if x >= least else -math.inf for x in logits])
+def _support(
+    logits: Ball, temperature: float, top_k: int | None, top_p: float, chosen: Table | None
+) -> Truth:
+    """Exact ties are all kept. Tokens that rounding could move across the cut are unsure."""
+    order = np.argsort(-logits.value, axis=-1)[..., :top_k]
+    best = logits.moved(lambda x: np.take_along_axis(x, order, -1))
+    probs = softmax(best, temperature).probs
+    before = np.cumsum(probs.value, axis=-1) - probs.value
+    doubt = 2 * total(probs, -1, keepdims=True).radius
+
+    def cut(share: Table | float) -> Table:
+        needed = (before < share) | (top_p == 1) | (np.arange(best.shape[-1]) == 0)
+        least = np.where(needed, best.value, math.inf).min(axis=-1)
+        least = least if chosen is None else np.minimum(least, pick(logits, chosen).value)
+        return np.asarray(least[..., None])
+
+    # Log-probs, which are the logits less their peak, round otherwise than logits do.
+    finite = np.abs(np.where(np.isfinite(logits.value), logits.value, 0))
+    reach = logits.radius.max(-1, keepdims=True) + logits.rounding.relative * (
+        finite.max(-1, keepdims=True) + temperature * math.log(logits.shape[-1])
+    )
+    near = (logits.value >= cut(top_p + doubt) - reach) & (
+        logits.value <= cut(top_p - doubt) + reach
+    )
+    contested = (near & (logits.value != cut(top_p))).any(axis=-1, keepdims=True)
+    return Truth(logits.value >= cut(top_p), near & contested)
 
 
-def _rows(
-    logits: Table, held: Table, ids: Table, mask: Any, top_k: int | None, top_p: float
-) -> Table:
-    """The support is a constant, so it comes from `held`."""
-    kept = logits.copy()
-    if top_k is not None or top_p < 1:
-        for at in counted(ids.shape, mask):
-            kept[at][_supported(held[at], top_k, top_p, ids[at]) == -math.inf] = -math.inf
-    return kept
+def _policy(
+    logits: Ball, temperature: float, top_k: int | None, top_p: float, chosen: Table | None = None
+) -> Softmax:
+    if top_k is None and top_p == 1:
+        return softmax(logits, temperature)
+    support = _support(logits, temperature, top_k, top_p, chosen) & (logits.value != -math.inf)
+    # Normalised before the cut and again after it, as samplers do, which rounds twice.
+    return softmax(softmax(logits, temperature).log_probs, 1.0, support)
 
 
 def token_log_probs(
-    logits: Table,
+    logits: Ball,
     token_ids: Table,
-    held: dict[str, Any],
     mask: Table | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
-) -> Table:
-    kept = _rows(logits / temperature, held["logits"] / temperature, token_ids, mask, top_k, top_p)
-    return fill(token_ids.shape, mask, lambda at: log_softmax(kept[at])[token_ids[at]])
+) -> Ball:
+    policy = _policy(logits, temperature, top_k, top_p, token_ids)
+    return masked(pick(policy.log_probs, token_ids), mask)
 
 
 def linear_log_probs(
+    hidden: Ball,
+    weight: Ball,
     token_ids: Table,
-    held: dict[str, Any],
     mask: Table | None = None,
+    bias: Ball | None = None,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
     entropy: bool = False,
-    **layer: Table,
-) -> tuple[Table, Table]:
-    def logits(arrays: dict[str, Any]) -> Table:
-        hidden, weight = arrays["hidden"], arrays["weight"]
-        bias = arrays.get("bias", np.zeros(len(weight)))
-        table = np.zeros((*token_ids.shape, len(weight)))
-        for at in counted(token_ids.shape, mask):
-            table[at] = [
-                math.fsum(hidden[at] * row) + b for row, b in zip(weight, bias, strict=True)
-            ]
-        return table / temperature
-
-    kept = _rows(logits(layer), logits(held), token_ids, mask, top_k, top_p)
-    return token_log_probs(kept, token_ids, {"logits": kept}, mask), token_entropy(kept, mask)
+) -> Ball | tuple[Ball, Ball]:
+    flat = matmul(hidden.reshape((-1, hidden.shape[-1])), transposed(weight))
+    logits = (flat if bias is None else flat + bias).reshape((*token_ids.shape, weight.shape[0]))
+    policy = _policy(logits, temperature, top_k, top_p, token_ids)
+    log_probs = masked(pick(policy.log_probs, token_ids), mask)
+    return (log_probs, masked(policy.entropy(), mask)) if entropy else log_probs
 
 
 def sample_tokens(
-    logits: Table,
-    uniform: Table,
+    logits: Ball,
+    uniform: Ball,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float = 1.0,
-) -> tuple[Table, Table]:
-    kept = np.zeros(logits.shape)
-    for at in np.ndindex(*uniform.shape):
-        kept[at] = _supported(logits[at] / temperature, top_k, top_p)
-    tokens = categorical(kept, np.zeros(uniform.shape, int), uniform)[2]
-    return tokens, categorical(kept, tokens, uniform)[0]
+) -> tuple[Ball, Ball]:
+    policy = _policy(logits, temperature, top_k, top_p)
+    tokens = policy.sample(uniform)
+    log_probs = pick(policy.log_probs, tokens.value)
+    return tokens, log_probs.widened(np.where(tokens.radius > 0, math.inf, 0.0))
 
 
-def token_entropy(logits: Table, mask: Table | None = None, temperature: float = 1.0) -> Table:
-    return fill(logits.shape[:-1], mask, lambda at: entropy_of(logits[at] / temperature))
+def token_entropy(logits: Ball, mask: Table | None = None, temperature: float = 1.0) -> Ball:
+    return masked(softmax(logits, temperature).entropy(), mask)
 
 
-def high_entropy_mask(entropy: Table, mask: Table | None = None, quantile: float = 0.8) -> Table:
-    """In exact fractions, so that a threshold on a value cannot round past it."""
-    ordered = sorted(Fraction(float(entropy[at])) for at in counted(entropy.shape, mask))
-    if not ordered:
-        return np.zeros(entropy.shape)
-    place = Fraction(str(quantile)) * (len(ordered) - 1)
-    lower, upper = ordered[math.floor(place)], ordered[math.ceil(place)]
-    threshold = lower + place % 1 * (upper - lower)
-    return fill(entropy.shape, mask, lambda at: Fraction(float(entropy[at])) >= threshold)
+def high_entropy_mask(entropy: Ball, mask: Table | None = None, quantile: float = 0.8) -> Ball:
+    """No value lies between two neighbours, so the upper one stands for a threshold there."""
+    ordered = np.sort(entropy.value[counted(entropy.shape, mask)])
+    if not ordered.size:
+        return entropy.beside(np.zeros(entropy.shape))
+    place = Fraction(str(quantile)) * (ordered.size - 1)
+    doubt = 2 * entropy.rounding.relative * float(place)
+    lowest, threshold, highest = (
+        ordered[min(math.ceil(at), ordered.size - 1)]
+        for at in (place - doubt, place, place + doubt)
+    )
+    # An interpolated threshold may round down onto the lower neighbour.
+    lower = ordered[math.floor(place)]
+    if float(place % 1) * (threshold - lower) <= entropy.rounding.relative * abs(lower):
+        lowest = min(lowest, lower)
+    unsure = (entropy.value >= lowest) & (entropy.value < highest)
+    return masked(indicator(Truth(entropy.value >= threshold, unsure), entropy), mask)

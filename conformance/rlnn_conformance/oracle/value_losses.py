@@ -1,103 +1,86 @@
 """Losses for a critic."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rlnn_conformance.oracle.distributions import log_softmax
+from rlnn_conformance.oracle.balls import Ball, Truth, clip, indicator, square, where
+from rlnn_conformance.oracle.distributions import softmax
 from rlnn_conformance.oracle.reductions import aggregate
-from rlnn_conformance.oracle.tables import Index, Table, clamp, counted, fill
+from rlnn_conformance.oracle.sums import total
+from rlnn_conformance.oracle.tables import Table, counted
 
 
 def _reduced(
-    shape: tuple[int, ...],
-    loss: Callable[[Index], float],
-    mask: Table | None = None,
-    weights: Table | None = None,
-    **reduction: Any,
-) -> Table:
-    losses = fill(shape, mask, lambda at: loss(at) * (1.0 if weights is None else weights[at]))
-    return aggregate(losses, mask, **reduction)
+    losses: Ball, mask: Table | None = None, weights: Ball | None = None, **reduction: Any
+) -> Ball:
+    return aggregate(losses if weights is None else losses * weights, mask, **reduction)
 
 
-def _metrics(shape: tuple[int, ...], clipped: Callable[[Index], float], mask: Any) -> list[Table]:
-    return [_reduced(shape, clipped, mask), np.array(float(len(counted(shape, mask))))]
+def _metrics(clipped: Truth, values: Ball, mask: Table | None) -> tuple[Ball, Ball]:
+    count = Ball(float(counted(values.shape, mask).sum()), 0.0, values.rounding)
+    return aggregate(indicator(clipped, values), mask), count
 
 
-def _huber(error: float, delta: float) -> float:
-    return error**2 / 2 if abs(error) <= delta else delta * (abs(error) - delta / 2)
+def _huber(error: Ball, delta: float) -> Ball:
+    """Its slope is continuous, so neither side of 0 or of ±δ needs a doubt."""
+    size = where(error.value < 0, -error, error)
+    if (within := size.value <= delta).all():  # Also where δ is infinite.
+        return square(error) / 2
+    return where(within, square(error) / 2, delta * (size - delta / 2))
 
 
-def squared_value_loss(values: Table, targets: Table, scale: float = 0.5, **rest: Any) -> Table:
-    return _reduced(values.shape, lambda at: scale * (values[at] - targets[at]) ** 2, **rest)
+def squared_value_loss(values: Ball, targets: Ball, scale: float = 0.5, **rest: Any) -> Ball:
+    return _reduced(scale * square(values - targets), **rest)
 
 
-def huber_value_loss(values: Table, targets: Table, delta: float = 1.0, **rest: Any) -> Table:
-    return _reduced(values.shape, lambda at: _huber(values[at] - targets[at], delta), **rest)
+def huber_value_loss(values: Ball, targets: Ball, delta: float = 1.0, **rest: Any) -> Ball:
+    return _reduced(_huber(values - targets, delta), **rest)
 
 
 def huber_with_metrics(
-    values: Table, old_values: Table, returns: Table, delta: float = 1.0, **rest: Any
-) -> tuple[Table, ...]:
-    beyond = _metrics(
-        values.shape, lambda at: abs(values[at] - returns[at]) > delta, rest.get("mask")
-    )
+    values: Ball, old_values: Ball, returns: Ball, delta: float = 1.0, **rest: Any
+) -> tuple[Ball, ...]:
+    beyond = _metrics(abs(values - returns) > delta, values, rest.get("mask"))
     return huber_value_loss(values, returns, delta, **rest), *beyond
 
 
 def clipped_with_metrics(
-    values: Table,
-    old_values: Table,
-    returns: Table,
+    values: Ball,
+    old_values: Ball,
+    returns: Ball,
     clip_eps: float = 0.2,
     scale: float = 0.5,
     pessimistic: bool = True,
     **rest: Any,
-) -> tuple[Table, ...]:
-    def errors(at: Index) -> tuple[float, float]:
-        near = old_values[at] + clamp(values[at] - old_values[at], -clip_eps, clip_eps)
-        return float(values[at] - returns[at]) ** 2, float(near - returns[at]) ** 2
-
-    def loss(at: Index) -> float:
-        return scale * (max(errors(at)) if pessimistic else errors(at)[1])
-
-    def clipped(at: Index) -> float:
-        plain, held = errors(at)
-        return bool(abs(values[at] - old_values[at]) > clip_eps) and (
-            held > plain or not pessimistic
-        )
-
-    return _reduced(values.shape, loss, **rest), *_metrics(values.shape, clipped, rest.get("mask"))
+) -> tuple[Ball, ...]:
+    change = values - old_values
+    free = square(values - returns)
+    held = square(old_values + clip(change, -clip_eps, clip_eps) - returns)
+    outside = abs(change) > clip_eps
+    clipped = outside & (held > free) if pessimistic else outside
+    # Inside the clip the two errors are one, and a program may use either's rounding.
+    losses = scale * where(clipped, held, where(outside.holds, free, held))
+    return _reduced(losses, **rest), *_metrics(clipped, values, rest.get("mask"))
 
 
-def clipped_value_loss(**case: Any) -> Table:
+def clipped_value_loss(**case: Any) -> Ball:
     return clipped_with_metrics(**case)[0]
 
 
-def categorical_value_loss(logits: Table, target_probs: Table, **rest: Any) -> Table:
-    def loss(at: Index) -> float:
-        pairs = zip(target_probs[at], log_softmax(logits[at]), strict=True)
-        return -math.fsum(target * log_prob for target, log_prob in pairs)
-
-    return _reduced(logits.shape[:-1], loss, **rest)
+def categorical_value_loss(logits: Ball, target_probs: Ball, **rest: Any) -> Ball:
+    return _reduced(-total(target_probs * softmax(logits).log_probs, -1), **rest)
 
 
 def quantile_value_loss(
-    quantiles: Table,
-    target_quantiles: Table,
-    fractions: Table | None = None,
+    quantiles: Ball,
+    target_quantiles: Ball,
+    fractions: Ball | None = None,
     delta: float = 1.0,
     **rest: Any,
-) -> Table:
-    def loss(at: Index) -> float:
-        total = 0.0
-        for i, quantile in enumerate(quantiles[at]):
-            tau = (2 * i + 1) / (2 * quantiles.shape[-1]) if fractions is None else fractions[at][i]
-            for target in target_quantiles[at]:
-                gap = float(target - quantile)
-                total += abs(tau - (gap < 0)) * (_huber(gap, delta) if delta else abs(gap))
-        return total / len(target_quantiles[at])
-
-    return _reduced(quantiles.shape[:-1], loss, **rest)
+) -> Ball:
+    count = quantiles.shape[-1]
+    taus = (fractions or quantiles.beside((np.arange(count) + 0.5) / count)).unsqueezed()
+    gaps = target_quantiles.unsqueezed(-2) - quantiles.unsqueezed()
+    losses = where(gaps < 0.0, 1 - taus, taus) * (_huber(gaps, delta) if delta else abs(gaps))
+    return _reduced(total(losses, (-2, -1)) / target_quantiles.shape[-1], **rest)

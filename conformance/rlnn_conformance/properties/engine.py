@@ -10,6 +10,7 @@ import rlnn_core
 from rlnn_conformance.check import promise
 from rlnn_conformance.compare import expect_close
 from rlnn_conformance.oracle import advantages, distributions, groups, layers, returns, tokens
+from rlnn_conformance.oracle.balls import exactly
 from rlnn_conformance.oracle.tables import Index, fill
 from rlnn_conformance.strategies import Case, Draw
 from rlnn_conformance.subject import Subject
@@ -80,7 +81,7 @@ def gae_kernel_on_large_inputs(subject: Subject, draw: Draw) -> None:
     axis = draw.choice(-1, 0)
     got = subject.read(list(rlnn_core.gae(**subject.native(case), axis=axis)))
     for name, output, expected in zip(
-        ("advantages", "returns"), got, advantages.gae(**case, axis=axis), strict=True
+        ("advantages", "returns"), got, exactly(advantages.gae)(**case, axis=axis), strict=True
     ):
         expect_close(f"{name} along axis {axis}", {}, output, expected)
 
@@ -103,7 +104,7 @@ def other_kernels_on_large_inputs(subject: Subject, draw: Draw) -> None:
         got = np.array(
             subject.read(list(getattr(rlnn_core, exact.__name__)(**subject.native(case))))
         )
-        expect_close(exact.__name__, {}, got, np.array(exact(**case)))
+        expect_close(exact.__name__, {}, got, np.array(exactly(exact)(**case)))
 
 
 @promise(share=0.3)
@@ -113,7 +114,7 @@ def layer_kernels_equal_their_defaults(subject: Subject, draw: Draw) -> None:
     x, weight, bias = draw.reals((3, 5)), draw.reals((3, 5)), draw.reals((3,))
     logits = x * 50 + draw.choice(0.0, 1000.0)
     product = fill((3, 3), None, lambda at: math.fsum(x[at[0]] * weight[at[1]]) + bias[at[1]])
-    normalised = np.array([distributions.log_softmax(row) for row in logits])
+    normalised = exactly(lambda x: distributions.softmax(x).log_probs)(logits)
     image = {"images": draw.reals((2, 7, 6, 2)), "weight": draw.reals((3, 3, 3, 2)), "bias": bias}
     for name, case, expected in (
         ("relu", {"x": x}, fill(x.shape, None, lambda at: max(x[at], 0))),
@@ -161,7 +162,7 @@ def sliced_scores_equal_full_logits(subject: Subject, draw: Draw) -> None:
     }
     arrays = subject.native(case)
     got = subject.read(list(rlnn_core.linear_log_probs(**arrays, entropy=True)))
-    expected = tokens.linear_log_probs(**case, held=case)  # type: ignore[arg-type]
+    expected = exactly(tokens.linear_log_probs)(**case, entropy=True)
     for name, ours, theirs in zip(("a log-prob", "an entropy"), got, expected, strict=True):
         expect_close(name, case, ours, theirs)
 

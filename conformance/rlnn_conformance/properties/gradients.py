@@ -9,9 +9,9 @@ from rlnn_conformance.subject import Subject
 from rlnn_conformance.violation import Violation
 
 
-@promise(level="gradients", when=lambda spec: spec.variables)
+@promise(level="gradients", real=1, when=lambda spec: spec.variables)
 def gradients_match_oracle(subject: Subject, draw: Draw) -> None:
-    """Gradients equal the oracle's finite differences."""
+    """Gradients equal the oracle's, at every position."""
     expect_gradients(subject, subject.draw(draw), draw)
 
 

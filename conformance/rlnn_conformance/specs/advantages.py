@@ -1,11 +1,13 @@
 """Estimators that run along time."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from rlnn_conformance.oracle import advantages as oracle
+from rlnn_conformance.real_draw import RealDraw
 from rlnn_conformance.spec import Spec, Stated, traits
 from rlnn_conformance.specs.adapters import on_trajectory
-from rlnn_conformance.strategies import Case, Draw, Shape, without
+from rlnn_conformance.strategies import Case, Draw, Shape, arrays_of, without
 
 FAMILY = "AdvantageEstimator"
 ESTIMATE = ("advantages", "returns")
@@ -17,6 +19,18 @@ def episode_flags(draw: Draw, shape: Shape) -> Case:
     if draw.below(3) == 2:
         case["mask"] = draw.mask(shape)
     return {**case, **draw.options(gamma=DISCOUNTS, axis=(-1, 0))}
+
+
+def along_axis(strategy: Callable[[Draw], Case]) -> Callable[[Draw], Case]:
+    """A real draw's long rows and patterns of flags are turned to lie along the case's `axis`."""
+
+    def turned(draw: Draw) -> Case:
+        case = strategy(draw)
+        if case.get("axis") == 0 and isinstance(draw, RealDraw) and not draw.pinned:
+            return case | {name: x.T.copy() for name, x in arrays_of(case).items()}
+        return case
+
+    return turned
 
 
 def _gae(draw: Draw) -> Case:
@@ -38,7 +52,7 @@ def _masked_gae(draw: Draw) -> Case:
 _GAE = Spec(
     "gae",
     FAMILY,
-    _gae,
+    along_axis(_gae),
     oracle.gae,
     outputs=ESTIMATE,
     traits=traits("mask", "episodes", "scan", "empty"),

@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from rlnn_conformance.oracle import controllers as oracle
+from rlnn_conformance.oracle.tables import Table
+from rlnn_conformance.real_draw import RealDraw, single
+from rlnn_conformance.scenes import decades
 from rlnn_conformance.spec import Spec, traits
 from rlnn_conformance.strategies import Case, Draw
 from rlnn_core import TensorData
@@ -16,20 +19,26 @@ FAMILY = "EntropyTuner"
 def _tuner(draw: Draw) -> Case:
     shape = draw.shape()
     return {
-        "first": draw.reals(shape),
-        "second": draw.reals(shape),
+        "first": draw.moderate(shape),
+        "second": draw.moderate(shape),
         # Beyond the data: Adam takes a full step on a gradient that is only rounding.
         "target_entropy": draw.choice(-2.1, 2.1),
-        "lr": draw.choice(0.5, 0.1),
+        "lr": draw.setting("lr", 0.5, 0.1),
         **draw.options(
             weight_decay=(0.5,), eps=(0.25,), objective=("log_alpha",), initial_alpha=(0.5,)
         ),
     }
 
 
+def _measurement(draw: Draw) -> Table:
+    if isinstance(draw, RealDraw):
+        return single(decades(draw.rng, -6, 3) if draw.below(2) else draw.rng.random() / 2)
+    return np.asarray(draw.integers((), 32) / 64)
+
+
 def _rule(**options: Any) -> Callable[[Draw], Case]:
     def draw_case(draw: Draw) -> Case:
-        first, second = (np.asarray(draw.integers((), 32) / 64) for _ in range(2))
+        first, second = (_measurement(draw) for _ in range(2))
         return {"first": first, "second": second, **draw.options(**options)}
 
     return draw_case
@@ -73,7 +82,7 @@ SPECS = (
     ),
     _controller(
         "ProportionalKL",
-        lambda draw: {**_PROPORTIONAL(draw), "samples": 1000},
+        lambda draw: {**_PROPORTIONAL(draw), "samples": draw.setting("samples", 1000)},
         oracle.proportional_kl,
     ),
     _controller("DoublingKL", _rule(target=(0.1875, 0.1), initial=(0.5,)), oracle.doubling_kl),

@@ -7,27 +7,29 @@ import numpy as np
 
 from rlnn_conformance.oracle import distributions as oracle
 from rlnn_conformance.oracle.tables import Table
+from rlnn_conformance.real_draw import single
 from rlnn_conformance.spec import Spec, Stated, traits
 from rlnn_conformance.strategies import Case, Draw, Shape
 
 FAMILY = "distributions"
-CHOICES = 3
 _METHODS = ("log_prob", "entropy", "sample", "mode")
 
 
 def logits_and_choices(draw: Draw, shape: Shape) -> tuple[Table, Table]:
     """Logits, at times large or with choices ruled out, and a possible choice from each."""
-    logits = draw.reals(shape) * draw.choice(1.0, 4.0) + draw.choice(0.0, 0.0, 100.0)
-    chosen = draw.integers(shape[:-1], shape[-1])
+    logits = draw.logits(shape)
+    if not draw.real:
+        logits = logits * draw.choice(1.0, 4.0) + draw.choice(0.0, 0.0, 100.0)
+    chosen = draw.chosen(logits)
     if draw.below(3) == 2:
-        logits[draw.flags(shape) & (np.arange(shape[-1]) != chosen[..., None])] = -math.inf
+        logits[draw.scattered(shape) & (np.arange(shape[-1]) != chosen[..., None])] = -math.inf
     return logits, chosen
 
 
 def _categorical(draw: Draw) -> Case:
-    logits, actions = logits_and_choices(draw, draw.shape())
-    uniform = (draw.integers(actions.shape, 64) + 0.5) / 64
-    return {"logits": logits, "actions": actions, "uniform": uniform}
+    shape, count = draw.with_vocabulary()
+    logits, actions = logits_and_choices(draw, (math.prod(shape), count) if draw.real else shape)
+    return {"logits": logits, "actions": actions, "uniform": draw.uniforms(actions.shape)}
 
 
 def _use_categorical(cls: Any, logits: Any, actions: Any, uniform: Any) -> tuple[Any, ...]:
@@ -37,12 +39,17 @@ def _use_categorical(cls: Any, logits: Any, actions: Any, uniform: Any) -> tuple
 
 def _gaussian(draw: Draw) -> Case:
     shape = draw.shape()
-    return {
+    case = {
         "mean": draw.reals(shape),
-        "log_std": draw.reals(draw.choice(shape, shape[-1:])) / 2,
+        "log_std": draw.moderate(draw.choice(shape, shape[-1:])) / 2,
         "actions": draw.reals(shape),
-        "noise": draw.reals(shape),
+        "noise": draw.noise(shape),
     }
+    if draw.real:  # From SAC's floor of −20 to above its ceiling, and actions that are likely.
+        case["log_std"] = single(case["log_std"] * draw.choice(1, 4) + draw.choice(0, 0, -5, -16))
+        if draw.below(3):
+            case["actions"] = single(case["mean"] + np.exp(case["log_std"]) * draw.noise(shape))
+    return case
 
 
 def _use_gaussian(cls: Any, mean: Any, log_std: Any, actions: Any, noise: Any) -> tuple[Any, ...]:
@@ -51,15 +58,21 @@ def _use_gaussian(cls: Any, mean: Any, log_std: Any, actions: Any, noise: Any) -
 
 
 def action_bounds(draw: Draw, dimensions: int) -> Case:
-    low = draw.reals((dimensions,))
+    low = draw.moderate((dimensions,))
     arrays = {"low": -0.5 - np.abs(low), "high": 1.0 + draw.integers((dimensions,), 3)}
+    if draw.real:
+        size = draw.choice(0.01, 1.0, 100.0)
+        arrays = {name: single((x + draw.choice(0, 0.25)) * size) for name, x in arrays.items()}
     return draw.choice({}, {"low": -4.0, "high": 2.0}, arrays)
 
 
 def _squashed(draw: Draw) -> Case:
     case = _gaussian(draw)
-    case["mean"] = case["mean"] + draw.choice(0.0, 0.0, 12.0)  # Where tanh saturates.
-    case["pre_tanh"] = case["mean"] + case.pop("actions")
+    if draw.real:
+        case["mean"] = draw.noise(case["mean"].shape) * draw.choice(0.25, 1.0, 4.0, 32.0)
+        case["actions"] = np.exp(case["log_std"]) * draw.noise(case["mean"].shape)
+    case["mean"] = single(case["mean"] + draw.choice(0.0, 0.0, 12.0))  # Where tanh saturates.
+    case["pre_tanh"] = single(case["mean"] + case.pop("actions"))
     return {**case, **action_bounds(draw, case["mean"].shape[-1])}
 
 

@@ -1,8 +1,11 @@
 """KL divergences and importance weights."""
 
+import numpy as np
+
 from rlnn_conformance.oracle import kl as oracle
+from rlnn_conformance.real_draw import WIDEST_LOG_RATIO, single
 from rlnn_conformance.spec import Spec, traits
-from rlnn_conformance.specs.distributions import CHOICES, logits_and_choices
+from rlnn_conformance.specs.distributions import logits_and_choices
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
 from rlnn_conformance.strategies import Case, Draw
 
@@ -24,23 +27,29 @@ def _sampled(draw: Draw) -> Case:
 
 
 def _exact(draw: Draw) -> Case:
-    shape = draw.shape()
-    logits, _ = logits_and_choices(draw, (*shape, CHOICES))
-    return {
-        "logits": logits,
-        "ref_logits": draw.reals(logits.shape),
-        **masked_reduction(draw, shape),
-    }
+    shape, count = draw.with_vocabulary()
+    logits, _ = logits_and_choices(draw, (*shape, count))
+    ref_logits = draw.logits(logits.shape)
+    if draw.real and draw.below(2):  # A reference that the policy has barely left.
+        ref_logits = np.where(np.isinf(logits), ref_logits, logits + draw.log_ratios(logits.shape))
+    return {"logits": logits, "ref_logits": single(ref_logits), **masked_reduction(draw, shape)}
 
 
 def _sampler(draw: Draw) -> Case:
     log_probs = draw.log_probs(draw.shape())
-    return {
+    case = {
         "old_log_probs": log_probs,
         "sampler_log_probs": draw.near(log_probs),
         **draw.maybe(mask=draw.mask(log_probs.shape)),
         **draw.options(level=("row",), low=(0.7,), high=(1.3, 5.0), outside=("zero",)),
     }
+    if draw.real and case.get("level") == "row":  # Then it is a row's sum that is exponentiated.
+        gaps = case["sampler_log_probs"] - log_probs
+        sums = np.abs(np.sum(gaps * case.get("mask", 1), axis=-1, keepdims=True))
+        case["sampler_log_probs"] = single(
+            log_probs + gaps / np.maximum(sums / WIDEST_LOG_RATIO, 1)
+        )
+    return case
 
 
 SPECS = (

@@ -6,10 +6,10 @@ from typing import Any
 from rlnn_conformance.oracle import policy_losses as oracle
 from rlnn_conformance.spec import Spec, Stated
 from rlnn_conformance.specs.adapters import METRICS, as_loss, with_surrogate
-from rlnn_conformance.specs.distributions import CHOICES, logits_and_choices
+from rlnn_conformance.specs.distributions import logits_and_choices
 from rlnn_conformance.specs.kl import ESTIMATORS
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
-from rlnn_conformance.strategies import Case, Draw, without
+from rlnn_conformance.strategies import CHOICES, Case, Draw, without
 
 FAMILY = "PolicyLoss"
 _ARRAYS = ("log_probs", "old_log_probs", "advantages")
@@ -45,9 +45,12 @@ def _any_axes(draw: Draw) -> Case:
     if name != "Reinforce":
         case |= draw.options(ratio=("row", "row_token"))
     if draw.below(2):
-        case["weights"] = 1 + draw.reals(case["log_probs"].shape) / 2
+        case["weights"] = draw.weights(case["log_probs"].shape)
     if draw.below(2):
-        case |= {"ref_log_probs": draw.near(case["log_probs"]), "kl_coef": 0.25}
+        case |= {
+            "ref_log_probs": draw.near(case["log_probs"]),
+            "kl_coef": draw.setting("kl_coef", 0.25),
+        }
         case |= draw.options(kl_estimator=ESTIMATORS, kl_cap=(0.3,))
     return case
 
@@ -67,12 +70,17 @@ def _reduced(draw: Draw, name: str) -> Case:
 def _critics(draw: Draw, case: Case) -> Case:
     shape = next(iter(case.values())).shape
     twin = draw.maybe(twin_q_values=draw.reals(shape))
-    return {**case, "q_values": draw.reals(shape), **twin, "alpha": draw.choice(0.5, 0.0, 2.0)}
+    return {
+        **case,
+        "q_values": draw.reals(shape),
+        **twin,
+        "alpha": draw.setting("alpha", 0.5, 0.0, 2.0),
+    }
 
 
 def _discrete_sac(draw: Draw) -> Case:
-    shape = draw.shape()
-    logits, _ = logits_and_choices(draw, (*shape, CHOICES))
+    shape, count = draw.with_width(CHOICES)
+    logits, _ = logits_and_choices(draw, (*shape, count))
     return _critics(draw, {"logits": logits, **masked_reduction(draw, shape)})
 
 
@@ -156,7 +164,7 @@ SPECS = (
     Spec(
         "entropy_bonus",
         FAMILY,
-        lambda draw: {**_reduced(draw, "entropy"), "coef": 0.25},
+        lambda draw: {**_reduced(draw, "entropy"), "coef": draw.setting("coef", 0.25)},
         oracle.entropy_bonus,
         ("loss",),
         ("entropy",),

@@ -15,7 +15,7 @@ def masked_reduction(draw: Draw, shape: Shape) -> Case:
     """The `mask`, `reduce` and `denominator` that every loss takes."""
     case = draw.options(reduce=("token_mean", "row_mean", "row_sum", "sum", "none"))
     if case.get("reduce") != "none" and draw.below(4) == 3:
-        case["denominator"] = draw.choice(7, 2.5)
+        case["denominator"] = draw.setting("denominator", 7, 2.5)
     return {**draw.maybe(mask=draw.mask(shape)), **case}
 
 
@@ -27,10 +27,10 @@ def _aggregate(draw: Draw) -> Case:
 def _whiten(draw: Draw) -> Case:
     shape = draw.shape()
     return {
-        "x": draw.reals(shape) + draw.choice(0.0, 0.0, 3.0, -3.0),
+        "x": draw.reals(shape) + (0.0 if draw.real else draw.choice(0.0, 0.0, 3.0, -3.0)),
         **draw.maybe(mask=draw.mask(shape)),
         **draw.options(ddof=(0, 1), eps=(1e-8, 0.25)),
-        **draw.choice({}, {}, {"eps": 0.25, "eps_on": "std"}),
+        **draw.choice({}, {}, {"eps": draw.setting("eps", 0.25), "eps_on": "std"}),
     }
 
 
@@ -56,7 +56,10 @@ SPECS = (
     Spec(
         "merge_metrics",
         FAMILY,
-        lambda draw: {"means": draw.reals((3,)), "counts": draw.integers((3,), 3) * 2.0},
+        lambda draw: {
+            "means": draw.reals((3,)),
+            "counts": draw.integers((3,), 10**5 if draw.real else 3) * 2.0,
+        },
         oracle.merge_metrics,
         ("mean", "count"),
         as_function=_merge,

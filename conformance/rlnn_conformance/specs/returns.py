@@ -4,10 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlnn_conformance.oracle import returns as oracle
-from rlnn_conformance.oracle.tables import Table, fill
 from rlnn_conformance.spec import Spec, traits
 from rlnn_conformance.specs.adapters import on_trajectory
-from rlnn_conformance.specs.advantages import DISCOUNTS, ESTIMATE, FAMILY, episode_flags
+from rlnn_conformance.specs.advantages import DISCOUNTS, ESTIMATE, FAMILY, along_axis, episode_flags
 from rlnn_conformance.strategies import Case, Draw, without
 
 _OVER_STEPS = traits("mask", "episodes", "scan", "empty")
@@ -16,16 +15,12 @@ _OVER_TOKENS = traits("mask", "scan", "empty")
 
 def _steps(draw: Draw, *names: str) -> Case:
     shape = draw.shape()
-    return {**{name: draw.reals(shape) for name in names}, **episode_flags(draw, shape)}
+    arrays = {k: draw.log_ratios(shape) if k == "log_ratios" else draw.reals(shape) for k in names}
+    return {**arrays, **episode_flags(draw, shape)}
 
 
 def _n_step(draw: Draw, *more: str) -> Case:
-    return {**_steps(draw, "rewards", *more, "next_values"), "n": draw.choice(1, 2, 3, 4, 7)}
-
-
-def _n_step_estimate(values: Table, **case: Any) -> tuple[Table, Table]:
-    returns = oracle.n_step_returns(**case)
-    return fill(values.shape, case.get("mask"), lambda at: returns[at] - values[at]), returns
+    return {**_steps(draw, "rewards", *more, "next_values"), "n": draw.setting("n", 1, 2, 3, 4, 7)}
 
 
 def _vtrace(draw: Draw) -> Case:
@@ -52,11 +47,18 @@ def _remax(draw: Draw) -> Case:
 def _shaped(draw: Draw) -> Case:
     case = _tokens(draw, estimator=("k1", "k2", "k3"))
     log_probs = draw.log_probs(case["token_rewards"].shape)
-    return {"log_probs": log_probs, "ref_log_probs": draw.near(log_probs), "kl_coef": 0.25, **case}
+    arrays = {"log_probs": log_probs, "ref_log_probs": draw.near(log_probs)}
+    return {**arrays, "kl_coef": draw.setting("kl_coef", 0.25), **case}
 
 
 _VTRACE = Spec(
-    "vtrace", FAMILY, _vtrace, oracle.vtrace, ESTIMATE, traits=_OVER_STEPS, log_ratio="log_ratios"
+    "vtrace",
+    FAMILY,
+    along_axis(_vtrace),
+    oracle.vtrace,
+    ESTIMATE,
+    traits=_OVER_STEPS,
+    log_ratio="log_ratios",
 )
 _REINFORCE = Spec(
     "reinforce_pp_advantages",
@@ -74,7 +76,9 @@ SPECS = (
     Spec(
         "lambda_returns",
         FAMILY,
-        lambda draw: {**_steps(draw, "rewards", "next_values"), **draw.options(lam=DISCOUNTS)},
+        along_axis(
+            lambda draw: _steps(draw, "rewards", "next_values") | draw.options(lam=DISCOUNTS)
+        ),
         oracle.lambda_returns,
         ("returns",),
         traits=_OVER_STEPS,
@@ -83,7 +87,7 @@ SPECS = (
     Spec(
         "n_step_returns",
         FAMILY,
-        _n_step,
+        along_axis(_n_step),
         oracle.n_step_returns,
         ("returns",),
         traits=_OVER_STEPS,
@@ -93,7 +97,7 @@ SPECS = (
         "NStep",
         FAMILY,
         without(lambda draw: _n_step(draw, "values"), "axis"),
-        _n_step_estimate,
+        oracle.n_step_estimate,
         ESTIMATE,
         traits=_OVER_STEPS,
         shows_nan=("rewards", "values"),

@@ -1,29 +1,56 @@
 """Positions, masks and scores of tokens."""
 
+import math
+
+import numpy as np
+
 from rlnn_conformance.oracle import memory
 from rlnn_conformance.oracle import tokens as oracle
+from rlnn_conformance.real_draw import RealDraw, single
+from rlnn_conformance.scenes import rare
 from rlnn_conformance.spec import Spec, Stated, traits
-from rlnn_conformance.specs.distributions import CHOICES, logits_and_choices
-from rlnn_conformance.strategies import Case, Draw, without
+from rlnn_conformance.specs.distributions import logits_and_choices
+from rlnn_conformance.strategies import Case, Draw, Shape, without
 
 FAMILY = "tokens"
 _MASKED = traits("mask", "empty")
+_MOST_WEIGHTS = 2**20
+_MOST_WORDS = 600
 
 
 def _positions(draw: Draw) -> Case:
     batch, length = draw.shape()
-    return {"prompt_lens": 1 + draw.integers((batch,), 9), "response_len": length}
+    longest = draw.choice(300, 5000, 200_000) if draw.real else 9
+    return {"prompt_lens": 1 + draw.integers((batch,), longest), "response_len": length}
+
+
+def _real_completions(draw: RealDraw, shape: Shape) -> Case:
+    """Rows that stop anywhere or never, some of them padded with the id that stops them."""
+    count = draw.choice(300, 50_257, 151_936, 262_144)
+    stops = [draw.choice(0, 2, count - 1, count // 2 + 1) for _ in range(draw.choice(1, 1, 2, 4))]
+    ids = draw.integers(shape, count)
+    ids[np.isin(ids, stops)] = 1
+    # Ids that a narrower type, or a float, would take for a stop.
+    alike = stops[0] + draw.rng.choice([1, -1, 2**8, -(2**8), 2**16, -(2**16)], shape)
+    ids = np.where(rare(draw.rng, shape) & (alike >= 0), alike, ids)
+    ends = draw.rng.random(shape) < draw.choice(1, 1, 4, 300) / max(shape[-1], 1)
+    ends = np.cumsum(ends, axis=-1) > 0 if draw.below(2) else ends
+    ids = np.where(ends, draw.rng.choice(stops, shape), ids)
+    return {"token_ids": ids, "eos_ids": stops[0] if len(stops) == 1 else tuple(stops)}
 
 
 def _completion(draw: Draw) -> Case:
     shape = draw.shape()
-    case = {"token_ids": draw.integers(shape, 4), "eos_ids": draw.choice(2, 0, (1, 3), 9)}
+    if isinstance(draw, RealDraw):
+        case = _real_completions(draw, shape)
+    else:
+        case = {"token_ids": draw.integers(shape, 4), "eos_ids": draw.choice(2, 0, (1, 3), 9)}
     return {**case, **draw.options(lengths=(draw.integers(shape[:-1], shape[-1] + 1),))}
 
 
 def _scores(draw: Draw) -> Case:
-    shape = draw.shape()
-    logits, token_ids = logits_and_choices(draw, (*shape, CHOICES))
+    shape, count = draw.with_vocabulary()
+    logits, token_ids = logits_and_choices(draw, (*shape, count))
     return {
         "logits": logits,
         "token_ids": token_ids,
@@ -34,28 +61,33 @@ def _scores(draw: Draw) -> Case:
 
 def _support(draw: Draw) -> Case:
     """Shares that no sum of equal probabilities meets, since rounding would decide there."""
+    if draw.real and draw.below(2):
+        return {}
     return draw.options(top_k=(2, 1, 99), top_p=(0.5625 + 2**-9, 0.875 + 2**-9))
 
 
 def _from_hidden(draw: Draw) -> Case:
-    shape, features = draw.shape(), 2
+    shape, count = draw.with_vocabulary()
+    features = min(count - 1, 130, _MOST_WEIGHTS // count)
+    hidden, weight = draw.noise((*shape, features)), draw.noise((count, features))
+    if draw.real:
+        weight = single(weight * draw.choice(0.1, 1.0, 3.0, 10.0) / math.sqrt(features))
     return {
-        "hidden": draw.reals((*shape, features)),
-        "weight": draw.reals((CHOICES, features)),
-        "token_ids": draw.integers(shape, CHOICES),
+        "hidden": hidden,
+        "weight": weight,
+        "token_ids": draw.chosen(hidden @ weight.T),
         **draw.maybe(mask=draw.mask(shape)),
-        **draw.options(bias=(draw.reals((CHOICES,)),), temperature=(0.5, 2.0)),
+        **draw.options(bias=(draw.logits((count,)),), temperature=(0.5, 2.0)),
         **_support(draw),
     }
 
 
 def _to_sample(draw: Draw) -> Case:
-    shape = draw.shape()
-    logits, _ = logits_and_choices(draw, (*shape, CHOICES))
-    uniform = (draw.integers(shape, 64) + 0.5) / 64
+    shape, count = draw.with_vocabulary()
+    logits, _ = logits_and_choices(draw, (*shape, count))
     return {
         "logits": logits,
-        "uniform": uniform,
+        "uniform": draw.uniforms(shape),
         **draw.options(temperature=(0.5,)),
         **_support(draw),
     }
@@ -64,17 +96,20 @@ def _to_sample(draw: Draw) -> Case:
 def _entropies(draw: Draw) -> Case:
     shape = draw.shape()
     return {
-        "entropy": draw.integers(shape, draw.choice(4, 200)) / 64,
+        "entropy": np.abs(draw.reals(shape))
+        if draw.real
+        else draw.integers(shape, draw.choice(4, 200)) / 64,
         **draw.maybe(mask=draw.mask(shape)),
         **draw.options(quantile=(0.5, 0.0, 1.0, 0.6, 0.25)),
     }
 
 
 def _sentences(draw: Draw) -> Case:
-    shape = draw.shape()
+    shape = draw.shape(most=_MOST_WORDS)
+    words, stride = (draw.choice(3, 12, 60), draw.choice(1, 2**8, 2**16)) if draw.real else (3, 1)
     return {
-        "token_ids": draw.integers(shape, 3),
-        "reference_ids": draw.integers(shape, 3),
+        "token_ids": draw.integers(shape, words) * stride,
+        "reference_ids": draw.integers(shape, words) * stride,
         **draw.maybe(mask=draw.mask(shape), reference_mask=draw.mask(shape)),
         **draw.options(weights=((1.0,), (0.5, 0.25, 0.25)), smooth=(True,)),
     }

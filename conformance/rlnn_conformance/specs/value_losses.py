@@ -6,9 +6,8 @@ from dataclasses import replace
 from rlnn_conformance.oracle import value_losses as oracle
 from rlnn_conformance.spec import Spec, Stated
 from rlnn_conformance.specs.adapters import VALUE_METRICS, as_loss
-from rlnn_conformance.specs.distributions import CHOICES
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
-from rlnn_conformance.strategies import Case, Draw, Shape
+from rlnn_conformance.strategies import CHOICES, Case, Draw, Shape
 
 FAMILY = "ValueLoss"
 _DELTAS = (0.5, math.inf)
@@ -18,7 +17,7 @@ def _with_old_values(draw: Draw) -> Case:
     values = draw.reals(draw.shape())
     return {
         "values": values,
-        "old_values": draw.near(values),
+        "old_values": draw.earlier(values),
         "returns": draw.reals(values.shape),
         **masked_reduction(draw, values.shape),
     }
@@ -30,7 +29,7 @@ def _clipped(draw: Draw) -> Case:
 
 
 def _with_weights(draw: Draw, case: Case, shape: Shape | None = None) -> Case:
-    return {**case, **draw.options(weights=(1 + draw.reals(shape or case["values"].shape) / 2,))}
+    return {**case, **draw.options(weights=(draw.weights(shape or case["values"].shape),))}
 
 
 def _weighted(draw: Draw, shape: Shape) -> Case:
@@ -43,20 +42,20 @@ def _regression(draw: Draw) -> Case:
 
 
 def _categorical(draw: Draw) -> Case:
-    shape = draw.shape()
+    shape, atoms = draw.with_width(CHOICES)
     return {
-        "logits": draw.reals((*shape, CHOICES)),
-        "target_probs": draw.probabilities((*shape, CHOICES)),
+        "logits": draw.logits((*shape, atoms)),
+        "target_probs": draw.probabilities((*shape, atoms)),
         **_weighted(draw, shape),
     }
 
 
 def _quantiles(draw: Draw) -> Case:
-    shape = draw.shape()
+    shape, count = draw.with_width(CHOICES)
     return {
-        "quantiles": draw.reals((*shape, CHOICES)),
-        "target_quantiles": draw.reals((*shape, 2)),
-        **draw.options(fractions=(draw.probabilities((*shape, CHOICES)),), delta=(0.0, 0.5)),
+        "quantiles": draw.reals((*shape, count)),
+        "target_quantiles": draw.reals((*shape, count * 2 // 3)),
+        **draw.options(fractions=(draw.probabilities((*shape, count)),), delta=(0.0, 0.5)),
         **_weighted(draw, shape),
     }
 
