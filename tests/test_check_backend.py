@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import rlnn_mlx
-from rlnn_conformance import check_backend
+from rlnn_conformance import check_backend, namespace
 from rlnn_conformance.backend import checks_of, find
 from rlnn_core import RlnnError, registry
 from rlnn_core.cli.main import main
@@ -121,6 +123,7 @@ def test_bad_input_exits_2(arguments, words, tmp_path, monkeypatch, capsys):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_fourth_backend_from_wheels_outside_the_checkout(tmp_path):
     site = tmp_path / "site"
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
@@ -164,3 +167,49 @@ def test_an_engine_that_raises_is_reported():
 
     report = check_backend(Broken(), select="td_target", examples=1)
     assert "no copy" in report.failures[0].message
+
+
+class Without:
+    def __init__(self, xp, name):
+        self._xp, self._missing = xp, name
+
+    def __getattr__(self, name):
+        if name == self._missing:
+            raise AttributeError(name)
+        return getattr(self._xp, name)
+
+
+@pytest.mark.parametrize("select", [["namespace", "reductions"], "whiten"])
+def test_a_missing_name_is_one_finding(select):
+    engine = MlxEngine()
+    engine.xp = Without(engine.xp, "sqrt")
+    report = check_backend(engine, select=select, examples=1)
+    assert [(each.check, each.message) for each in report.failures] == [
+        ("namespace.has_every_name", "xp has no sqrt")
+    ]
+    assert (report.ok, report.level) == (False, None)
+
+
+def test_the_namespace_check_knows_every_name_in_use():
+    sources = [path.read_text() for path in (ROOT / "rlnn_core").rglob("*.py")]
+    used = {name for source in sources for name in re.findall(r"\bxp\.(\w+)", source)}
+    assert used - {"bfloat16"} == set(namespace.NAMES)
+
+
+def test_one_broken_member_is_one_finding():
+    report = check_backend(LEAKY, select=["stop_gradient*", "targets"], examples=1)
+    assert len(report.failures) > 1
+    assert [each.result.check for each in report.findings] == ["engine.stop_gradient_stops_it"]
+
+
+def test_a_killed_run_leaves_its_results_and_claims_no_level(tmp_path):
+    path = tmp_path / "r.json"
+    path.write_text('{"ok": true, "results": []}')
+    command = [sys.executable, "-m", "rlnn_core.cli", "conform", "numpy", "--workers", "1"]
+    with subprocess.Popen([*command, "--json", path]) as run:
+        while run.poll() is None and len(json.loads(path.read_text())["results"]) < 3:
+            time.sleep(0.05)
+        run.kill()
+    left = json.loads(path.read_text())
+    assert (left["ok"], left["level"], left["complete"]) == (False, None, False)
+    assert 3 <= len(left["results"]) < left["available"]

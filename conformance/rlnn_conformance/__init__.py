@@ -9,9 +9,10 @@ from rlnn_conformance.function_checks import check_function
 from rlnn_conformance.network_checks import check_network
 from rlnn_conformance.pytest_checks import parametrize_with_checks
 from rlnn_conformance.replay import reproduce
-from rlnn_conformance.report import Report, Result
+from rlnn_conformance.report import Finding, Report, Result
 
 __all__ = [
+    "Finding",
     "Report",
     "Result",
     "check_backend",

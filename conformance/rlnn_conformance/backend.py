@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import rlnn_core
 from rlnn_conformance.blocks import BLOCKS, NETWORKS
 from rlnn_conformance.check import Check
+from rlnn_conformance.namespace import has_every_name
 from rlnn_conformance.properties import (
     ENGINE_PROPERTIES,
     MEMORY_PROPERTIES,
@@ -99,6 +100,7 @@ def checks_of(backend: Backend, *, generate_code: bool = False) -> list[Check]:
     engine = backend.engine
     subjects = [subject_of(backend, spec, generate_code=generate_code) for spec in SPECS.values()]
     return [
+        Check(has_every_name, _without_formula("namespace", engine)),
         *(Check(prop, _without_formula("engine", engine)) for prop in ENGINE_PROPERTIES),
         *(Check(prop, _without_formula("runtime", engine)) for prop in RUNTIME_PROPERTIES),
         *(Check(prop, _without_formula("memory", engine)) for prop in MEMORY_PROPERTIES),

@@ -1,22 +1,16 @@
 """Checking a whole backend."""
 
-import math
-import multiprocessing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from functools import cache
-from typing import Any
 
-from rlnn_conformance import runner
+from rlnn_conformance import namespace, runner
 from rlnn_conformance.backend import Backend, BackendLike, checks_of, find
+from rlnn_conformance.causes import extended
 from rlnn_conformance.check import Check
 from rlnn_conformance.replay import snippet
 from rlnn_conformance.report import Report, Result
-from rlnn_core import ArgumentValueError, checks
-
-# Neighbouring checks run the same operations, which each worker must compile for itself.
-_CHECKS_PER_TASK = 80
+from rlnn_conformance.workers import Job, in_workers, judged
+from rlnn_core import checks
 
 
 def check_backend(
@@ -30,6 +24,7 @@ def check_backend(
     device: str | None = None,
     workers: int = 1,
     progress: Callable[[int, int], None] | None = None,
+    watch: Callable[[Report], None] | None = None,
 ) -> Report:
     """Run the suite on a backend: its name, its module, `module:engine`, or an `Engine`.
 
@@ -37,29 +32,63 @@ def check_backend(
     family or level. An expected failure needs a reason, and fails if it passes. `generate_code`
     runs the framework's full compiler, where otherwise it only traces. `device` is by default
     the best. More `workers` are fresh processes. `progress` is told how many checks are done, and
-    of how many.
+    of how many. `watch` is given the incomplete report after each check, with the newest last.
     """
     checks.whole_number("examples", examples, least=1)
     checks.whole_number("seed", seed)
+    checks.whole_number("workers", workers, least=1)
+    runner.require_callbacks(progress=progress, watch=watch)
     found, excuses = find(backend), expected_failures or {}
     device = found.engine.device_name(device)
     everything = checks_of(found, generate_code=generate_code)
     runner.require_reasons(everything, excuses)
     chosen = runner.selected(everything, select)
-    jobs = [(check, device, examples, seed, runner.excuse(check, excuses)) for check in chosen]
-    if checks.whole_number("workers", workers, least=1) == 1:
-        outcomes: Iterator[Result] = (_judge(*job) for job in jobs)
-    else:
-        outcomes = _in_workers(found, jobs, generate_code, workers)
-    results = []
-    for result in outcomes:
-        results.append(with_snippet(result, found, generate_code))
-        if progress is not None:
-            progress(len(results), len(chosen))
     place = "" if device.startswith("cpu") else f" on {device}"
-    return Report(
-        f"{found.engine.name} {found.engine.version()}{place}", tuple(results), examples, seed
+    subject = f"{found.engine.name} {found.engine.version()}{place}"
+    report = Report(subject, (), examples, seed, complete=False, available=len(everything))
+
+    def job(check: Check) -> Job:
+        return Job(check.id, device, examples, seed, runner.excuse(check, excuses))
+
+    def outcomes() -> Iterator[Result]:
+        names, rest = everything[0], [check for check in chosen if check is not everything[0]]
+        # A selection is told of a missing name only if it needs that name.
+        untold = [judged(names, job(names))]
+        if len(rest) < len(chosen):
+            yield untold.pop()
+        if workers == 1 or not rest:
+            results: Iterable[Result] = (judged(check, job(check)) for check in rest)
+        else:
+            results = in_workers(found, [job(check) for check in rest], generate_code, workers)
+        for result in results:
+            if waits_for_a_name(result):
+                yield from untold
+                untold.clear()
+                result = replace(
+                    result, status="skipped", message=namespace.CAUSE, draws=(), cause=""
+                )
+            yield result
+
+    done = []
+    for result in outcomes():
+        done.append(newest := with_snippet(result, found, generate_code))
+        report = extended(report, newest)
+        if watch is not None:
+            watch(report)
+        if progress is not None:
+            progress(min(len(done), len(chosen)), len(chosen))
+    order = {check.id: at for at, check in enumerate(everything)}
+    in_order = tuple(sorted(done, key=lambda result: order[result.check]))
+    with found.engine.on_device(device):
+        report = runner.concluded(replace(report, results=in_order), everything)
+    return replace(
+        report, results=tuple(with_snippet(each, found, generate_code) for each in report.results)
     )
+
+
+def waits_for_a_name(result: Result) -> bool:
+    """Whether a check could not run for want of a name, which the namespace's check reports."""
+    return result.cause == namespace.CAUSE and not result.check.startswith("namespace.")
 
 
 def with_snippet(result: Result, backend: Backend, generate_code: bool) -> Result:
@@ -69,40 +98,3 @@ def with_snippet(result: Result, backend: Backend, generate_code: bool) -> Resul
     if generate_code:
         arguments["generate_code"] = "True"
     return replace(result, snippet=snippet(result, arguments))
-
-
-def _in_workers(
-    backend: Backend,
-    jobs: list[tuple[Check, str, int, int, str | None]],
-    generate_code: bool,
-    workers: int,
-) -> Iterator[Result]:
-    if backend.address is None:
-        raise ArgumentValueError(
-            "workers cannot share an engine object; name it as 'module:engine'"
-        )
-    tasks = [(backend.address, generate_code, check.id, *rest) for check, *rest in jobs]
-    chunk = min(_CHECKS_PER_TASK, math.ceil(len(tasks) / workers))
-    # Spawned, since a fork of a process with a framework's threads can hang.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"))
-    try:
-        yield from pool.map(_judge_by_id, *zip(*tasks, strict=True), chunksize=chunk)
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _judge(check: Check, device: str, examples: int, seed: int, reason: str | None) -> Result:
-    with check.subject.engine.on_device(device):
-        return runner.judge(check, examples, seed, reason=reason)
-
-
-def _judge_by_id(address: str, generate_code: bool, check: str, *job: Any) -> Result:
-    return _judge(_worker_checks(address, generate_code)[check], *job)
-
-
-@cache
-def _worker_checks(address: str, generate_code: bool) -> dict[str, Check]:
-    backend = find(address)
-    if not generate_code:
-        backend.engine.tune_for_tiny_arrays()
-    return {check.id: check for check in checks_of(backend, generate_code=generate_code)}

@@ -17,6 +17,17 @@ _ALL: tuple[type[Bound], ...] = (
     *(EntropyTuner, SteppedEntropy, ProportionalKL, DoublingKL),
 )
 BLOCKS = {block.__name__: block for block in _ALL}
+FUNCTION_OF = {
+    "GAE": "gae",
+    "VTrace": "vtrace",
+    "TokenGAE": "masked_gae",
+    "GroupAdvantage": "group_advantages",
+    "ReinforcePlusPlus": "reinforce_pp_advantages",
+    "ClippedPolicyLoss": "ppo_policy_loss",
+    "SurrogateLoss": "policy_loss",
+    "ClippedValueLoss": "clipped_value_loss",
+}
+"""The function that a class wraps."""
 _NETWORKS: tuple[type[Bound], ...] = (
     *(ActorCritic, QFunction, ContinuousQFunction, StochasticPolicy, DeterministicPolicy),
 )

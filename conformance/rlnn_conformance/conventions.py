@@ -1,22 +1,22 @@
-"""Ways in which a right function may differ from rlnn's, and telling which one it follows."""
+"""Ways in which a right function may differ from rlnn's, and what a declaration stands for."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from functools import cache
 from typing import Any, TypeAlias
 
 import rlnn_core
-from rlnn_conformance.blocks import BLOCKS
+from rlnn_conformance.blocks import BLOCKS, FUNCTION_OF
+from rlnn_conformance.dialect import NONEMPTY_MASK, RETURNS_FIRST, UNMASKED_OUTPUTS, Dialect
 from rlnn_conformance.spec import EVERY_ROW, Spec
-from rlnn_core import ArgumentValueError
+from rlnn_conformance.specs.advantages import ESTIMATE
+from rlnn_core import ArgumentTypeError, ArgumentValueError
 from rlnn_core.errors import suggestion
 from rlnn_core.presets import PRESETS
 
 Declared: TypeAlias = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]] | None
 """The names of conventions or presets, or the rlnn options that the function behaves like."""
-
-UNMASKED_OUTPUTS = "unmasked_outputs"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ _KNOWN = (
     Convention("row_sum", "a mean of row sums, not a token mean", {"reduce": "row_sum"}),
     Convention("sum", "a sum, not a token mean", {"reduce": "sum"}),
     Convention("unreduced", "a value for each token, not a token mean", {"reduce": "none"}),
-    Convention("unscaled", "advantages are not divided by a spread", {"scale": "none"}),
+    Convention(
+        "unscaled", "advantages are not divided by a spread, as in Dr. GRPO", {"scale": "none"}
+    ),
     Convention("batch_scaled", "the spread is the whole batch's", {"scale": "batch"}),
     Convention("leave_one_out", "the baseline is the others' mean", {"baseline": "leave_one_out"}),
     Convention(
@@ -59,36 +61,39 @@ _KNOWN = (
     Convention("lam=1", "λ is 1", {"lam": 1.0}),
     Convention("absolute_quantile_error", "δ is 0, which means |u|", {"delta": 0.0}),
     Convention("log_alpha", "the loss is on log α, not α", {"objective": "log_alpha"}),
+    Convention("row_advantages", "there is one advantage for each row", {"advantages_per": "row"}),
     Convention(UNMASKED_OUTPUTS, "outputs at masked positions are not 0, and are not compared"),
+    Convention(RETURNS_FIRST, "it gives the returns and then the advantages"),
+    Convention(NONEMPTY_MASK, "it is never given an empty mask"),
 )
 CONVENTIONS = {convention.name: convention for convention in _KNOWN}
+_MANNERS = (UNMASKED_OUTPUTS, RETURNS_FIRST, NONEMPTY_MASK)
+LAYOUTS = ("time_first", "row_advantages", UNMASKED_OUTPUTS, RETURNS_FIRST)
+"""The conventions that change how a function is called or read, and so what it gives."""
 
-# A class follows the presets of the function that it wraps.
-_FUNCTION_OF = {
-    "GAE": "gae",
-    "VTrace": "vtrace",
-    "TokenGAE": "masked_gae",
-    "GroupAdvantage": "group_advantages",
-    "ReinforcePlusPlus": "reinforce_pp_advantages",
-    "ClippedPolicyLoss": "ppo_policy_loss",
-    "SurrogateLoss": "policy_loss",
-    "ClippedValueLoss": "clipped_value_loss",
-}
+# What a library's own code does beyond the options in its preset.
+_COUNT_EMPTY_ROWS = ("trl", "mlx-lm-lora")
+_LEAVE_OUTPUTS_UNMASKED = ("verl", "trl", "tunix")
 
 
-def defaults_of(spec: Spec) -> dict[str, Any]:
+def defaults_of(spec: Spec) -> Mapping[str, Any]:
     """rlnn's own default for each option of the spec's function or class."""
-    original = BLOCKS.get(spec.name) or getattr(rlnn_core, spec.name)
+    return _defaults(spec.name)
+
+
+@cache
+def _defaults(name: str) -> Mapping[str, Any]:
+    original = BLOCKS.get(name) or getattr(rlnn_core, name)
     parameters = inspect.signature(original).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def preset_options(preset: str, spec: Spec) -> dict[str, Any]:
-    settings, name = PRESETS[preset].settings, _FUNCTION_OF.get(spec.name, spec.name)
-    options = dict(settings.get(name, {}))
+    # A class follows the presets of the function that it wraps.
+    settings, name = PRESETS[preset].settings, FUNCTION_OF.get(spec.name, spec.name)
     # A peer reduces all its losses alike.
-    options = {**settings.get("aggregate", {}), **options}
-    if preset == "mlx-lm-lora" and options.get("reduce") == "row_mean":
+    options = {**settings.get("aggregate", {}), **settings.get(name, {})}
+    if preset in _COUNT_EMPTY_ROWS and options.get("reduce") == "row_mean":
         options |= _ALL_ROWS
     if "surrogate" in options:
         options["surrogate"] = (
@@ -98,9 +103,21 @@ def preset_options(preset: str, spec: Spec) -> dict[str, Any]:
     return {option: value for option, value in options.items() if option in defaults_of(spec)}
 
 
-def resolve(declared: Declared, spec: Spec) -> tuple[dict[str, Any], bool]:
-    """The options that `declared` stands for, and whether masked outputs are free."""
-    items = [declared] if isinstance(declared, (str, Mapping)) else list(declared or [])
+def listed(declared: Declared) -> list[str | Mapping[str, Any]]:
+    if declared is None or isinstance(declared, (str, Mapping)):
+        return [] if declared is None else [declared]
+    if not isinstance(declared, Iterable) or not all(
+        isinstance(item, (str, Mapping)) for item in declared
+    ):
+        raise ArgumentTypeError(
+            f"convention must be a name, a dict of options, or a list of those, got {declared!r}"
+        )
+    return list(declared)
+
+
+def resolve(declared: Declared, spec: Spec) -> Dialect:
+    """What `declared` stands for. Of two that set one option, the later wins."""
+    items = listed(declared)
     options: dict[str, Any] = {}
     for item in items:
         if isinstance(item, Mapping):
@@ -115,14 +132,25 @@ def resolve(declared: Declared, spec: Spec) -> tuple[dict[str, Any], bool]:
     known = [*defaults_of(spec), *(name for case in spec.samples[:1] for name in case)]
     if unknown := [name for name in options if name not in known]:
         raise ArgumentValueError(f"convention sets {unknown[0]!r}, which {spec.name} does not have")
-    return options, UNMASKED_OUTPUTS in items
+    if RETURNS_FIRST in items and spec.outputs != ESTIMATE:
+        raise ArgumentValueError(f"convention {RETURNS_FIRST!r} does not fit {spec.name}'s outputs")
+    by_row = str(options.get("reduce")).startswith("row") and "denominator" in known
+    if by_row and any(preset in items for preset in _COUNT_EMPTY_ROWS):
+        options.setdefault("denominator", EVERY_ROW)
+    manners = {name for name in _MANNERS if name in items}
+    if any(preset in items for preset in _LEAVE_OUTPUTS_UNMASKED):
+        manners.add(UNMASKED_OUTPUTS)
+    return Dialect(options, frozenset(manners))
 
 
-def candidates(spec: Spec) -> Iterable[tuple[Convention, ...]]:
-    """Sets of up to three conventions that bear on `spec`, the simplest first; then presets."""
+def bearing_on(spec: Spec) -> list[Convention]:
+    """The conventions that could change what is expected of `spec`."""
     defaults = defaults_of(spec)
+    manners = {UNMASKED_OUTPUTS: "mask" in spec.traits, RETURNS_FIRST: spec.outputs == ESTIMATE}
 
     def bears(convention: Convention) -> bool:
+        if not convention.options:
+            return manners.get(convention.name, False)
         return all(
             name in defaults
             and value != defaults[name]
@@ -132,38 +160,22 @@ def candidates(spec: Spec) -> Iterable[tuple[Convention, ...]]:
             for name, value in convention.options.items()
         )
 
-    fitting = [convention for convention in _KNOWN if bears(convention)]
-    for size in (1, 2, 3):
-        for group in combinations(fitting, size):
-            names = [name for convention in group for name in convention.options]
-            if len(set(names)) == len(names):
-                yield group
-    for name, preset in PRESETS.items():
-        if preset_options(name, spec):
-            yield (Convention(name, f"the settings of the preset {name} {preset.version}"),)
+    return [convention for convention in _KNOWN if bears(convention)]
 
 
-def describe(group: Sequence[Convention] | None, spec: Spec, *, ordinary: bool) -> str:
-    if group is None:
-        return "No known convention explains its values."
-    where = "On ordinary inputs it is right" if ordinary else "It is right"
-    if not group:
-        return f"{where}: what fails is an empty row, a lone value or a group of one."
-    lines = [f"{where} under another convention:"]
-    for convention in group:
-        having = [
-            name
-            for name in PRESETS
-            if convention.options
-            and convention.options.items() <= _hashable(preset_options(name, spec))
-        ]
-        presets = (
-            f" (as in the preset{'s' * (len(having) > 1)} {', '.join(having)})" if having else ""
-        )
-        lines.append(f"  {convention.name}: {convention.meaning}{presets}")
-    lines.append(f"If that is meant, pass convention={[convention.name for convention in group]}.")
-    return "\n".join(lines)
+def describe(names: Sequence[str], spec: Spec) -> list[str]:
+    """A line for each convention or preset, with what it means."""
+    return [f"  {name}: {_meaning(name, spec)}" for name in names]
 
 
-def _hashable(options: Mapping[str, Any]) -> Any:
-    return {name: value for name, value in options.items() if name != "surrogate"}.items()
+def _meaning(name: str, spec: Spec) -> str:
+    if name in PRESETS:
+        return f"the settings of the preset {name} {PRESETS[name].version}"
+    convention = CONVENTIONS[name]
+    having = [
+        preset
+        for preset in PRESETS
+        if convention.options and convention.options.items() <= preset_options(preset, spec).items()
+    ]
+    presets = f" (as in the preset{'s' * (len(having) > 1)} {', '.join(having)})" if having else ""
+    return convention.meaning + presets

@@ -6,17 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rlnn_conformance import conventions, foreign, runner
+from rlnn_conformance import foreign, runner
 from rlnn_conformance.backend import Backend, BackendLike, find
-from rlnn_conformance.check import Check
-from rlnn_conformance.conventions import Convention, Declared
-from rlnn_conformance.properties.gradients import gradients_match_oracle
-from rlnn_conformance.properties.values import values_match_oracle
+from rlnn_conformance.causes import extended
+from rlnn_conformance.convention_search import ConventionSearch
+from rlnn_conformance.conventions import Declared
+from rlnn_conformance.degenerate import EMPTY_MASK
+from rlnn_conformance.dialect import NONEMPTY_MASK
 from rlnn_conformance.replay import snippet
 from rlnn_conformance.report import Report, Result
-from rlnn_conformance.spec import Spec
-from rlnn_conformance.subject import Subject
-from rlnn_core import RlnnError, checks
+from rlnn_conformance.verdicts import not_finite_on
+from rlnn_core import checks
 
 # One function can afford more than each of a backend's.
 _EXAMPLES = 40
@@ -34,73 +34,59 @@ def check_function(
     strict: bool = False,
     select: str | Iterable[str] | None = None,
     expected_failures: Mapping[str, str] | None = None,
+    watch: Callable[[Report], None] | None = None,
 ) -> Report:
     """Test `fn`, which is called like the rlnn function named by `spec`, on `engine`'s arrays.
 
     It is tested without the options that it lacks. `spec` may also name one of rlnn's classes, for
     a class or instance with the same formula, or one of the four protocols, for an instance with
     any. `convention` declares where it differs from rlnn on purpose: the names of conventions or
-    of a preset, or a dict of rlnn's options. `names` maps rlnn's names for arguments to its own,
-    where they are not matched unaided. Hardening that it does without, such as refusing bad
-    shapes, is a warning unless `strict`. The other options are those of `check_backend`.
+    of a preset, a bound such as `"clamp(rewards, -10, 10)"`, or a dict of rlnn's options. `names`
+    maps rlnn's names for arguments to its own, where they are not matched unaided.
+
+    A wrong value, or a wrong gradient for a trained input, fails. Hardening that it does without,
+    such as detaching a constant, is a warning unless `strict`, and so is refusing a degenerate
+    batch. A warning satisfies `expected_failures`. The other options are those of `check_backend`.
     """
     checks.whole_number("examples", examples, least=1)
     checks.whole_number("seed", seed)
+    runner.require_callbacks(watch=watch)
     backend, excuses = find(engine), expected_failures or {}
     subject = foreign.subject_of(fn, spec, backend, convention, names)
     everything = foreign.checks_of(subject)
     runner.require_reasons(everything, excuses)
-    results = [
-        runner.judge(
-            check,
-            examples,
-            seed,
-            reason=runner.excuse(check, excuses),
-            advisory=check.prop.foreign == "advised" and not strict,
-        )
-        for check in runner.selected(everything, select)
-    ]
-    found: tuple[Convention, ...] | None = None
-    notes = list(subject.notes)
-    if any(r.status == "failed" and r.check.endswith("_match_oracle") for r in results):
-        for ordinary in (False, True):
-            make = partial(foreign.subject_of, fn, spec, backend, names=names, ordinary=ordinary)
-            found = _convention_followed(make, subject.spec, convention, examples, seed)
-            if found is not None:
-                break
-        notes.append(conventions.describe(found, subject.spec, ordinary=ordinary))
-    name = getattr(fn, "__qualname__", type(fn).__qualname__)
-    return Report(
-        f"{name} as {spec} on {backend.engine.name}",
-        tuple(
-            _with_snippet(result, fn, backend, {"convention": convention, "names": names})
-            for result in results
-        ),
-        examples,
-        seed,
-        tuple(notes),
-        tuple(each.name for each in found or ()),
+    with_snippet = partial(
+        _with_snippet, fn=fn, backend=backend, options={"convention": convention, "names": names}
     )
+    title = f"{_name_of(fn)} as {spec} on {backend.engine.name}"
+    report = Report(
+        title, (), examples, seed, subject.notes, complete=False, available=len(everything)
+    )
+    done = []
+    for check in runner.selected(everything, select):
+        reason = runner.excuse(check, excuses)
+        done.append(runner.judge(check, examples, seed, reason=reason, strict=strict))
+        report = extended(report, with_snippet(done[-1]))
+        if watch is not None:
+            watch(report)
+    if any(result.cause == not_finite_on(EMPTY_MASK) for result in report.failures):
+        note = (
+            "An empty mask must give 0: divide by at least 1. If no caller can pass one, declare "
+            f"convention={NONEMPTY_MASK!r}."
+        )
+        report = replace(report, notes=(*report.notes, note))
+    if wrong := [r for r in report.failures if r.check.endswith("_match_oracle") and r.cause]:
+        make = partial(foreign.subject_of, fn, spec, backend, names=names)
+        found, note = ConventionSearch(subject, make, convention, examples, seed).explain(wrong)
+        report = replace(report, notes=(*report.notes, note), conventions=found)
+    report = runner.concluded(replace(report, results=tuple(done)), everything)
+    return replace(report, results=tuple(map(with_snippet, report.results)))
 
 
-def _convention_followed(
-    make: Callable[[Declared], Subject], spec: Spec, declared: Declared, examples: int, seed: int
-) -> tuple[Convention, ...] | None:
-    """The simplest conventions under which values and gradients are right: maybe none at all."""
-    already = [declared] if isinstance(declared, (str, Mapping)) else list(declared or [])
-    for group in [(), *conventions.candidates(spec)]:
-        try:
-            subject = make([*already, *(each.name for each in group)])
-        except RlnnError:
-            continue
-        judges = [Check(prop, subject) for prop in (values_match_oracle, gradients_match_oracle)]
-        if all(
-            runner.find_violation(check, examples, seed, shrink=False) is None
-            for check in judges
-            if check.prop.applies(spec) and check.unavailable() is None
-        ):
-            return group
-    return None
+def _name_of(fn: Any) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
 
 
 def _with_snippet(result: Result, fn: Any, backend: Backend, options: Mapping[str, Any]) -> Result:

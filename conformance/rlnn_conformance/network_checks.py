@@ -28,4 +28,5 @@ def check_network(
     checks.whole_number("seed", seed)
     found = network_checks(find(engine).engine, protocol, make)
     results = tuple(runner.judge(check, examples, seed) for check in found)
-    return Report(f"{getattr(make, '__name__', make)} as {protocol}", results, examples, seed)
+    subject = f"{getattr(make, '__name__', make)} as {protocol}"
+    return runner.concluded(Report(subject, results, examples, seed), found)

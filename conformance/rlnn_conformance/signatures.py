@@ -5,23 +5,11 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any
 
+from rlnn_conformance import parameters
 from rlnn_core import ArgumentTypeError, ArgumentValueError
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
-_LOG_PROBS = ("log_prob", "logprobs", "logprob", "logps", "logp", "lp")
-_ALIASES = {
-    "mask": ("masks", "response_mask", "completion_mask", "loss_mask", "action_mask", "valid", "m"),
-    "terminated": ("terminations", "terminateds", "terminals", "term"),
-    "truncated": ("truncations", "truncateds", "timeouts", "trunc"),
-    "group_ids": ("ids", "index", "groups", "uids"),
-    "gamma": ("discount",),
-    "lam": ("gae_lambda", "lambda_", "lmbda", "lambd", "lamda"),
-    "clip_eps": ("eps", "epsilon", "clip", "clip_range", "cliprange", "clip_coef", "clip_ratio"),
-    "eps": ("epsilon",),
-    "delta": ("kappa",),
-    **{f"{of}log_probs": tuple(of + name for name in _LOG_PROBS) for of in ("", "old_", "ref_")},
-}
 
 
 class Translation:
@@ -37,7 +25,11 @@ class Translation:
         slots = [each for each in named.values() if each.kind in _POSITIONAL]
         self._order = list(ours)
         self._defaults = {k: p.default for k, p in ours.items() if p.default is not p.empty}
-        self._names = matched = _match(ours, named, slots, names)
+        self._names = matched = _match(ours, named, slots, names, fn)
+        self.takes_last_value = "values" in ours and (
+            "last_value" in names or _is_last_value(matched)
+        )
+        """Whether it takes only the value that follows each row's last step."""
         free = [name for name in ours if name not in matched]
         self._starred = [
             name
@@ -58,6 +50,8 @@ class Translation:
         """Those that rlnn's function can go without, and it cannot."""
         self.stand_ins = {k: self._defaults[k] for k in optional if self._defaults[k] is not None}
         """What it gets for an option that a case leaves out, since its own default may differ."""
+        self.upper_clip_follows = optional.get("clip_eps_high") is not None
+        """Whether it must be told that the upper bound is the lower one, where a case sets none."""
         spare = [name for name in named if name not in matched.values()]
         self.notes = [
             f"Its {name} was given rlnn's {k}." for k, name in matched.items() if name != k
@@ -70,12 +64,15 @@ class Translation:
         if unmet:
             raise ArgumentTypeError(
                 f"fn{inspect.signature(fn)} cannot be called like {original.__name__}: nothing "
-                f"matches {', '.join(unmet)}; pass names={{rlnn's name: its own}}, or wrap it"
+                f"matches {', '.join(unmet)}; pass names={{rlnn's name: its own}}, fix a setting "
+                "with functools.partial, or wrap it"
             )
 
     def __call__(self, *leading: Any, **case: Any) -> Any:
         absent = dict.fromkeys(self.insists_on)
         case = absent | self.stand_ins | dict(zip(self._order, leading, strict=False)) | case
+        if self.upper_clip_follows and case.get("clip_eps_high") is None:
+            case["clip_eps_high"] = case.get("clip_eps", self._defaults["clip_eps"])
         keywords = {self._names[k]: value for k, value in case.items() if k in self._names}
         positional = [keywords.pop(slot.name, slot.default) for slot in self._slots]
         last = max((i for i, name in enumerate(self._starred) if name in case), default=-1)
@@ -83,32 +80,52 @@ class Translation:
         return self._fn(*positional, **keywords)
 
 
+def _is_last_value(matched: Mapping[str, str]) -> bool:
+    name, flag = matched.get("next_values", ""), matched.get("terminated", "")
+    # CleanRL's `next_value` stands beside `dones`. Beside other flags it is one for each step.
+    beside_dones = name == "next_value" and parameters.among(parameters.DONE, [flag])
+    return bool(beside_dones or parameters.among(parameters.LAST_VALUE, [name]))
+
+
 def _match(
     ours: Mapping[str, Parameter],
     theirs: Mapping[str, Parameter],
     slots: list[Parameter],
     names: Mapping[str, str],
+    fn: Callable[..., Any],
 ) -> dict[str, str]:
+    bootstraps = {"values", "next_values"} <= ours.keys()
+    known = [*ours, *["last_value"] * bootstraps]
     for own, other in names.items():
-        if own not in ours or other not in theirs:
+        if own not in known or other not in theirs:
             raise ArgumentValueError(
-                f"names maps {own!r} to {other!r}, but must map one of {list(ours)} to one of "
+                f"names maps {own!r} to {other!r}, but must map one of {known} to one of "
                 f"{list(theirs)}"
             )
-    matched = dict(names)
+    matched = {"next_values" if own == "last_value" else own: x for own, x in names.items()}
+    others = list(theirs)
 
-    def offer(own: str, other: str) -> None:
-        if own not in matched and other in theirs and other not in matched.values():
-            matched[own] = other
+    def offer(own: str, candidates: list[str]) -> None:
+        for other in candidates:
+            if own not in matched and other in theirs and other not in matched.values():
+                matched[own] = other
 
+    for name, newer in parameters.NEWER.items():
+        if f"old_{name}" in ours and not parameters.spellings(f"old_{name}", others):
+            offer(name, parameters.among(newer, others))
+            if name in matched:
+                offer(f"old_{name}", parameters.spellings(name, others))
     for name in ours:
-        offer(name, name)
+        offer(name, [name])
     for name in ours:
-        for alias in _ALIASES.get(name, ()):
-            offer(name, alias)
+        offer(name, parameters.spellings(name, others))
+    if bootstraps:
+        offer("next_values", last := parameters.among(parameters.LAST_VALUE, others))
+        # With one value to bootstrap from, an end within a row can only be a termination.
+        one_value = last or "last_value" in names or "next_value" in theirs
+        if one_value and "truncated" not in matched:
+            offer("terminated", parameters.among(parameters.DONE, others))
     for parameter, slot in zip(ours.values(), slots, strict=False):
-        # A number of its own never stands for one of rlnn's arrays, nor the reverse.
-        arrays = [each.default in (None, each.empty) for each in (parameter, slot)]
-        if parameter.kind in _POSITIONAL and (slot.default is slot.empty or arrays[0] == arrays[1]):
-            offer(parameter.name, slot.name)
+        if parameter.kind in _POSITIONAL and parameters.may_stand_for(parameter, slot, fn):
+            offer(parameter.name, [slot.name])
     return matched

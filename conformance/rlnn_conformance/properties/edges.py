@@ -1,12 +1,14 @@
 """Awkward inputs: rubbish under the mask, nothing to count, huge ratios, and a NaN that counts."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from rlnn_conformance.check import promise
 from rlnn_conformance.compare import draw_weights, expect_close, expect_gradients, expect_outputs
 from rlnn_conformance.oracle.tables import Table
+from rlnn_conformance.origins import is_deliberate
 from rlnn_conformance.strategies import Case, Draw, floats_of, per_token
 from rlnn_conformance.subject import Subject
 from rlnn_conformance.violation import Violation
@@ -22,6 +24,32 @@ def _with_rubbish(case: Case, draw: Draw) -> Case:
             dirty[name] = array.copy()
             dirty[name][~case["mask"]] = rubbish or draw.choice(math.nan, math.inf, -math.inf, 1e30)
     return dirty
+
+
+def _with_mild_rubbish(case: Case) -> Case:
+    """Other legal values under the mask, so small that even a product with 0 hides them."""
+    dirty = dict(case)
+    for number, (name, x) in enumerate(per_token(case).items()):
+        if x.dtype.kind == "f":
+            other = np.copysign(3.0 + number + np.arange(x.size).reshape(x.shape) % 3, x)
+        else:
+            other = ~x if x.dtype == bool else x.max(initial=0) - x
+        if name != "mask":
+            dirty[name] = x.copy()
+            dirty[name][~case["mask"]] = other[~case["mask"]]
+    return dirty
+
+
+def _try_rubbish(case: Case, wild: Case, expect_no_change: Callable[[Case], None]) -> None:
+    """Tells a mask that leaks from one that is a plain product, which only NaN and inf cross."""
+    expect_no_change(_with_mild_rubbish(case))
+    try:
+        expect_no_change(wild)
+    except Violation as violation:
+        values = [*floats_of(wild).values(), violation.got]
+        if violation.__cause__ or not all(np.isfinite(x).all() for x in values):
+            violation.hardening = "NaN, inf or a stray id under the mask gets through"
+        raise
 
 
 def _degenerate(subject: Subject, draw: Draw) -> list[Case]:
@@ -42,25 +70,36 @@ def _extremes(subject: Subject, draw: Draw) -> list[Case]:
 
 @promise(share=0.5, needs="mask", any_formula=True)
 def masked_values_change_nothing(subject: Subject, draw: Draw) -> None:
-    """NaN, inf or a stray id at a masked position changes no output."""
+    """No value at a masked position changes an output: not even NaN, inf or a stray id."""
     case = subject.draw_masked(draw)
-    dirty = _with_rubbish(case, draw)
-    how = " with rubbish under the mask"
-    expect_outputs(subject, case, subject.run(dirty), subject.run(case), how=how, shown=dirty)
+    wild, clean = _with_rubbish(case, draw), subject.run(case)
+
+    def expect_no_change(dirty: Case) -> None:
+        how = " with rubbish under the mask"
+        expect_outputs(subject, case, subject.run(dirty), clean, how=how, shown=dirty)
+
+    _try_rubbish(case, wild, expect_no_change)
 
 
 @promise(
     level="gradients", share=0.4, needs="mask", when=lambda spec: spec.variables, any_formula=True
 )
 def masked_values_change_no_gradient(subject: Subject, draw: Draw) -> None:
-    """NaN or inf at a masked position changes no gradient, and that position gets exactly 0."""
+    """No value at a masked position changes a gradient, and that position gets exactly 0."""
     case = subject.draw_masked(draw, (3, 3))
-    dirty, weights = _with_rubbish(case, draw), draw_weights(subject, case, draw)
-    for name in subject.variables(case):
-        got, clean = subject.gradient(dirty, name, weights), subject.gradient(case, name, weights)
-        expect_close(f"the gradient for {name} with rubbish under the mask", dirty, got, clean)
-        if name in per_token(case) and np.any(got[~case["mask"]] != 0):
-            raise Violation(f"a masked position of {name} gets a gradient", dirty, got)
+    wild, weights = _with_rubbish(case, draw), draw_weights(subject, case, draw)
+    clean = {name: subject.gradient(case, name, weights) for name in subject.variables(case)}
+
+    def expect_no_change(dirty: Case) -> None:
+        for name, expected in clean.items():
+            got = subject.gradient(dirty, name, weights)
+            expect_close(
+                f"the gradient for {name} with rubbish under the mask", dirty, got, expected
+            )
+            if name in per_token(case) and np.any(got[~case["mask"]] != 0):
+                raise Violation(f"a masked position of {name} gets a gradient", dirty, got)
+
+    _try_rubbish(case, wild, expect_no_change)
 
 
 @promise(share=0.25, needs="mask")
@@ -73,8 +112,16 @@ def a_count_of_one(subject: Subject, draw: Draw) -> None:
 @promise(level="gradients", share=0.2, needs="mask", when=lambda spec: spec.variables)
 def counts_of_zero_and_one_in_gradients(subject: Subject, draw: Draw) -> None:
     """An empty mask, and a mask of one position, give the right finite gradients."""
+    refusals = []
     for case in _degenerate(subject, draw):
-        expect_gradients(subject, case, draw)
+        try:
+            expect_gradients(subject, case, draw)
+        except Violation as violation:
+            if not is_deliberate(violation.__cause__):
+                raise
+            refusals.append(violation)  # The other count may still show a fault.
+    if refusals:
+        raise refusals[0]
 
 
 @promise(share=0.2, needs="mask", any_formula=True)

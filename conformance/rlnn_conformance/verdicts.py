@@ -1,0 +1,92 @@
+"""How much a broken promise matters, and what caused it."""
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlnn_conformance import namespace
+from rlnn_conformance.check import Check
+from rlnn_conformance.degenerate import EMPTY_MASK, RULED_OUT, degeneracy, has_ruled_out_logit
+from rlnn_conformance.origins import is_deliberate, origin_of
+from rlnn_conformance.violation import Violation
+
+
+class Gravity(IntEnum):
+    """The search goes on past the lighter two, since they could hide a graver fault."""
+
+    WARNING = 0
+    AT_AN_EDGE = 1
+    """A failure, but only as a NaN, an inf or an error on a degenerate batch."""
+    FAULT = 2
+
+
+class Verdict(NamedTuple):
+    gravity: Gravity
+    cause: str
+    """Equal for violations that share a cause. It is the check's id where no more is known."""
+
+
+_OVERFLOW = "it has no bound on log-ratios, so exp overflows"
+_HARDENING = {
+    "constants_get_no_gradient": "it does not detach an input that is constant in use",
+    "huge_log_ratios": _OVERFLOW,
+    "huge_log_ratios_in_gradients": _OVERFLOW,
+}
+_OVERWRITES = "it writes to an input"
+_TORCH_ON_OVERWRITING = ("in-place operation", "inplace operation")
+
+
+def gravest(check: Check) -> Gravity:
+    """The worst that a violation of `check` can be."""
+    advised = check.prop.foreign == "advised" or check.prop.name in _HARDENING
+    return Gravity.WARNING if check.subject.foreign and advised else Gravity.FAULT
+
+
+def weigh(check: Check, violation: Violation) -> Verdict:
+    """A backend is held to every promise. Someone's own function may do without some."""
+    subject, error = check.subject, violation.__cause__
+    if check.prop is namespace.has_every_name or namespace.is_to_blame(subject.engine, error):
+        return Verdict(Gravity.FAULT, namespace.CAUSE)
+    raised = None if error is None else _raised(error)
+    if not subject.foreign:
+        return Verdict(Gravity.FAULT, raised or check.id)
+    case, worst = violation.case or {}, gravest(check)
+    edge = degeneracy(subject.spec, case)
+    if edge and is_deliberate(error):
+        return Verdict(Gravity.WARNING, f"it refuses a degenerate batch: {raised}")
+    if hardening := violation.hardening or (None if raised else _HARDENING.get(check.prop.name)):
+        return Verdict(Gravity.WARNING, hardening)
+    if raised and any(words in str(error) for words in _TORCH_ON_OVERWRITING):
+        return Verdict(worst, _OVERWRITES)
+    if check.prop.name == "inputs_are_left_unchanged" and not raised:
+        return Verdict(worst, _OVERWRITES)
+    if not (raised or _is_not_finite(violation.got, violation.expected)):
+        return Verdict(worst, check.id)
+    if edge == EMPTY_MASK and getattr(subject, "nonempty_mask", False):
+        return Verdict(Gravity.WARNING, "it is declared never to meet an empty mask")
+    if edge != EMPTY_MASK and not raised and has_ruled_out_logit(case):
+        edge = RULED_OUT
+    if edge is None:
+        return Verdict(worst, raised or check.id)
+    return Verdict(min(worst, Gravity.AT_AN_EDGE), raised or not_finite_on(edge))
+
+
+def not_finite_on(edge: str) -> str:
+    return f"it gives NaN or inf for {edge}"
+
+
+def _raised(error: BaseException) -> str:
+    origin = origin_of(error)
+    where = f"at {origin.place}" if origin else f"({str(error).partition(chr(10))[0]})"
+    return f"it raises {type(error).__name__} {where}"
+
+
+def _is_not_finite(got: Any, expected: Any) -> bool:
+    """Whether `got` has a NaN or an inf where a number was expected."""
+    if not isinstance(got, (np.ndarray, np.generic)) or got.dtype.kind != "f":
+        return False
+    broken = ~np.isfinite(got)
+    if isinstance(expected, np.ndarray) and expected.shape == got.shape:
+        broken = broken & np.isfinite(expected)
+    return bool(broken.any())
