@@ -55,7 +55,9 @@ class RealDraw(Draw):
         """Whether episodes run on, and credit reaches far back, as only long rows can show."""
 
     def with_other_values(self) -> "RealDraw":
-        return RealDraw(*self._identity, variant=1)
+        other = RealDraw(*self._identity, variant=1)
+        other.cases = self.cases
+        return other
 
     @property
     def pinned(self) -> bool:
