@@ -61,8 +61,21 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/gpu_loss.py
 endif
 
-audit: $(VENV)/.bench
-	$(BIN)/python examples/audit_peers.py
+PEERS ?= trl verl openrlhf sb3 torchrl tianshou rlax rlox
+APART := verl openrlhf tianshou
+environment_of = $(if $(filter $1,$(APART)),$(VENV)-$1,$(VENV))
+
+audit: $(PEERS:%=audit-%)
+
+.PHONY: $(PEERS:%=audit-%)
+
+$(APART:%=audit-%): audit-%: $(VENV)-%/.ready
+
+# An audit that finds a fault exits with 1. The tests then reproduce each on the peer alone.
+$(PEERS:%=audit-%): audit-%: $(VENV)/.bench
+	@mkdir -p $(VENV)/audits
+	$(BIN)/rlnn audit $* --python $(call environment_of,$*) --json $(VENV)/audits/$*.json || [ $$? = 1 ]
+	AUDIT=$(VENV)/audits/$*.json $(call environment_of,$*)/bin/pytest --quiet --noconftest tests/apart/test_audit_$*.py
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("rlnn needs Python 3.11 or later: run make PYTHON=python3.11")'
@@ -85,4 +98,17 @@ $(VENV)/.bench: benchmarks/requirements.txt $(VENV)/.dev
 $(VENV)-verl/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)-verl
 	$(VENV)-verl/bin/pip install --quiet $$(grep ^torch== constraints.txt) verl==0.9.1 cachetools fastapi uvicorn pytest --editable '.[torch]'
+	@touch $@
+
+# Its dependencies need CUDA, and its maths needs only Torch.
+$(VENV)-openrlhf/.ready: constraints.txt
+	$(PYTHON) -m venv $(VENV)-openrlhf
+	$(VENV)-openrlhf/bin/pip install --quiet --constraint constraints.txt torch numpy pytest
+	$(VENV)-openrlhf/bin/pip install --quiet --no-deps openrlhf==0.11.2
+	@touch $@
+
+# Tianshou pins an older pandas than TRL's datasets installs.
+$(VENV)-tianshou/.ready: constraints.txt
+	$(PYTHON) -m venv $(VENV)-tianshou
+	$(VENV)-tianshou/bin/pip install --quiet --constraint constraints.txt torch tianshou==2.1.0 pytest
 	@touch $@

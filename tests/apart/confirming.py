@@ -1,0 +1,42 @@
+"""Ties each failure that an audit reports to a test that shows it on the peer alone."""
+
+import json
+import os
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+
+class Confirmations:
+    def __init__(self):
+        self._claims = []
+
+    def __call__(self, functions, *checks):
+        """Marks a test as the reproduction of these checks' failures, in these functions."""
+        patterns = [functions] if isinstance(functions, str) else functions
+        self._claims += [(pattern, checks) for pattern in patterns]
+        return lambda test: test
+
+    def cover_the_audit(self):
+        """Everything was audited, each failure is reproduced, and each reproduction was found."""
+        if "AUDIT" not in os.environ:
+            pytest.skip("AUDIT names no file from `rlnn audit --json`; `make audit` sets it")
+        audit = json.loads(Path(os.environ["AUDIT"]).read_text())
+        assert audit["complete"]
+        assert (audit["version"], audit["selected"]) == (audit["pinned"], audit["known"])
+        assert [each["note"] for each in audit["outcomes"] if each["report"] is None] == []
+        failures = [
+            (each["function"], finding["checks"][0].partition(".")[2])
+            for each in audit["outcomes"]
+            for finding in each["report"]["findings"]
+            if finding["status"] == "failed"
+        ]
+
+        def fits(claim, failure):
+            return fnmatchcase(failure[0], claim[0]) and failure[1] in claim[1]
+
+        unconfirmed = [x for x in failures if not any(fits(claim, x) for claim in self._claims)]
+        assert not unconfirmed, f"no test reproduces {unconfirmed}"
+        missed = [claim for claim in self._claims if not any(fits(claim, x) for x in failures)]
+        assert not missed, f"the audit no longer finds {missed}"
