@@ -111,7 +111,7 @@ def _is_misfit(error: Exception) -> bool:
     """Whether it says that a name or a signature has changed, whatever the numbers."""
     if isinstance(error, TypeError):
         return any(words in str(error) for words in ("keyword argument", "positional argument"))
-    return isinstance(error, AttributeError | ImportError | KeyError | NotImplementedError)
+    return isinstance(error, AttributeError | ImportError | KeyError)
 
 
 def _watched(entry: Entry) -> Callable[..., Any]:
