@@ -6,12 +6,13 @@ one that fits them all is checked in full, and an example that refutes it screen
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import TypeAlias
 
 from rlnn_conformance import conventions, runner
+from rlnn_conformance.bound_search import suspected
 from rlnn_conformance.check import Check
-from rlnn_conformance.conventions import LAYOUTS, Declared
+from rlnn_conformance.conventions import LAYOUTS, WHITENED, Declared
 from rlnn_conformance.degenerate import degeneracy
 from rlnn_conformance.dialect import UNMASKED_OUTPUTS
 from rlnn_conformance.foreign import ForeignSubject
@@ -34,6 +35,7 @@ _FIRST_WITNESSES = 16
 _MOST_FULL_CHECKS = 6
 # Elements that screening may give the oracle, where only a large example tells candidates apart.
 _MOST_SCREENED = 3_000_000
+_SPREADS = ((), ("eps_on_std",), ("ddof=1",), ("ddof=1", "eps_on_std"))
 _DEGENERATE = "an empty row, a lone value or a group of one"
 
 
@@ -58,6 +60,8 @@ class ConventionSearch:
         """The simplest conventions under which values and gradients are right, and a note."""
         subject = self._subjects[()]
         faults = [found for result in failures if (found := _replay(subject, result))]
+        if faults and all(fault.__cause__ for fault, _ in faults):
+            return (), "Its values are not all known, since it raises."
         if not faults:
             return (), "Its values are right, apart from the failures at edges that follow."
         for fault, result in faults:
@@ -65,7 +69,7 @@ class ConventionSearch:
         if all(runner.is_real(result.draws) for _, result in faults):
             self._right_when_small = ()
         for ordinary in (False, True):
-            for names in self._candidates(ordinary):
+            for names in chain(self._candidates(ordinary), self._with_a_number()):
                 if self._fits(names, ordinary) and self._holds(names, ordinary):
                     return names, self._describe(names, ordinary)
         if names := self._right_when_small or ():
@@ -83,12 +87,21 @@ class ConventionSearch:
             and not (convention.name == UNMASKED_OUTPUTS and "mask" in lacks)
             and not convention.options.keys() & self._subjects[()].target.stand_ins.keys()
         ]
+        if WHITENED in (convention.name for convention in fitting):
+            yield from ((WHITENED, *spread) for spread in _SPREADS)
         for size in range(1, _LARGEST_GROUP + 1):
             for group in combinations(fitting, size):
                 options = [name for convention in group for name in convention.options]
                 if len(set(options)) == len(options):
                     yield tuple(convention.name for convention in group)
         yield from ((name,) for name in PRESETS if conventions.preset_options(name, self._spec))
+
+    def _with_a_number(self) -> Iterator[Names]:
+        """A bound or a length, alone and beside the conventions that explain the small inputs."""
+        for name in suspected(self._subjects[()], self._seen(())):
+            yield from (
+                (*names, name) for names in dict.fromkeys(((), self._right_when_small or ()))
+            )
 
     def _layout_of(self, names: Names) -> Names:
         presets = [name for name in names if name in PRESETS]

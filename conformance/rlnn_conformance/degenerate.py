@@ -7,6 +7,7 @@ from rlnn_conformance.spec import Spec
 from rlnn_conformance.strategies import Case, arrays_of, floats_of
 
 EMPTY_MASK = "an empty mask"
+LONE_VALUE, GROUP_OF_ONE = "a lone value", "a group of one"
 EQUAL_VALUES = "equal values"
 RULED_OUT = "a logit of −inf"
 
@@ -25,7 +26,7 @@ def degeneracy(spec: Spec, case: Case) -> str | None:
     if any(np.isnan(x).any() for x in floats_of(case).values()):
         return "a NaN"
     if counted.sum() == 1:
-        return "a lone value"
+        return LONE_VALUE
     if "groups" in spec.traits and (odd := _odd_group(first, arrays.get("group_ids"))):
         return odd
     if (least := counted.sum(axis=-1).min()) < 2:
@@ -52,6 +53,6 @@ def _odd_group(rewards: Table, ids: Table | None) -> str | None:
         scores, ids = rewards.reshape(ids.size, -1).sum(axis=-1), ids.ravel()
     _, firsts, group, sizes = np.unique(ids, True, True, True)
     if sizes.min() == 1:
-        return "a group of one"
+        return GROUP_OF_ONE
     varied = np.bincount(group, scores != scores[firsts][group]) > 0
     return None if varied.all() else EQUAL_VALUES

@@ -4,10 +4,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rlnn_conformance.spec import Spec
+from rlnn_conformance.variants import Variant
 
 UNMASKED_OUTPUTS = "unmasked_outputs"
 RETURNS_FIRST = "returns_first"
 NONEMPTY_MASK = "nonempty_mask"
+NO_SINGLETONS = "no_singletons"
 
 
 @dataclass(frozen=True)
@@ -16,11 +18,18 @@ class Dialect:
     """Of the rlnn function itself."""
     manners: frozenset[str] = frozenset()
     """The conventions that say how it is called and read, and leave the formula alone."""
+    variants: tuple[Variant, ...] = ()
+    """Changes to the formula that no option makes, the innermost first."""
+    waives: frozenset[str] = frozenset()
+    """The promises that its formula breaks by design."""
 
     @property
     def changes_the_formula(self) -> bool:
-        return bool(self.options)
+        return bool(self.options or self.variants)
 
     def applied_to(self, spec: Spec) -> Spec:
         """`spec` with this dialect's formula as its oracle."""
-        return replace(spec, convention=self.options)
+        oracle = spec.oracle
+        for variant in self.variants:
+            oracle = variant(oracle, spec)
+        return replace(spec, oracle=oracle, convention=self.options)

@@ -13,7 +13,7 @@ from rlnn_conformance import conventions, protocols
 from rlnn_conformance.backend import Backend
 from rlnn_conformance.blocks import BLOCKS
 from rlnn_conformance.check import Check
-from rlnn_conformance.dialect import NONEMPTY_MASK, RETURNS_FIRST, UNMASKED_OUTPUTS, Dialect
+from rlnn_conformance.dialect import RETURNS_FIRST, UNMASKED_OUTPUTS, Dialect
 from rlnn_conformance.foreign_cases import narrowed
 from rlnn_conformance.oracle.tables import Table
 from rlnn_conformance.properties import PROPERTIES
@@ -43,10 +43,6 @@ class ForeignSubject(Subject):
     needs_mask: bool = False
     any_formula: bool = False
     notes: tuple[str, ...] = ()
-
-    @property
-    def nonempty_mask(self) -> bool:
-        return NONEMPTY_MASK in self.dialect.manners
 
     def array(self, x: Table, dtype: str = "float32") -> Array:
         return super().array(
@@ -177,7 +173,7 @@ def checks_of(subject: ForeignSubject) -> list[Check]:
         and (prop.any_formula or not subject.any_formula)
         and (subject.spec.name != "EntropyTuner" or prop.name == "values_match_oracle")
         and prop.applies(subject.spec)
-        and prop.name not in _broken_by_design(subject)
+        and prop.name not in (*_broken_by_design(subject), *subject.dialect.waives)
     ]
 
 

@@ -7,8 +7,19 @@ import numpy as np
 
 from rlnn_conformance import namespace
 from rlnn_conformance.check import Check
-from rlnn_conformance.degenerate import EMPTY_MASK, RULED_OUT, degeneracy, has_ruled_out_logit
+from rlnn_conformance.compare import differs
+from rlnn_conformance.degenerate import (
+    EMPTY_MASK,
+    GROUP_OF_ONE,
+    LONE_VALUE,
+    RULED_OUT,
+    degeneracy,
+    has_ruled_out_logit,
+)
+from rlnn_conformance.dialect import NO_SINGLETONS, NONEMPTY_MASK
 from rlnn_conformance.origins import is_deliberate, origin_of
+from rlnn_conformance.spec import Spec
+from rlnn_conformance.strategies import floats_of
 from rlnn_conformance.violation import Violation
 
 
@@ -33,6 +44,8 @@ _HARDENING = {
     "huge_log_ratios": _OVERFLOW,
     "huge_log_ratios_in_gradients": _OVERFLOW,
 }
+_DECLARED_AWAY = {EMPTY_MASK: NONEMPTY_MASK, LONE_VALUE: NO_SINGLETONS, GROUP_OF_ONE: NO_SINGLETONS}
+_ROUNDING = "rounding shows where values are equal, or nearly so"
 _OVERWRITES = "it writes to an input"
 _TORCH_ON_OVERWRITING = ("in-place operation", "inplace operation")
 
@@ -61,12 +74,15 @@ def weigh(check: Check, violation: Violation) -> Verdict:
         return Verdict(worst, _OVERWRITES)
     if check.prop.name == "inputs_are_left_unchanged" and not raised:
         return Verdict(worst, _OVERWRITES)
+    if not raised and _is_spoilt_by_a_logit(check, violation, edge):
+        return Verdict(min(worst, Gravity.AT_AN_EDGE), not_finite_on(RULED_OUT))
     if not (raised or _is_not_finite(violation.got, violation.expected)):
+        if check.prop.name == "stated_values" and _is_only_rounding(subject.spec, violation):
+            return Verdict(Gravity.WARNING, _ROUNDING)
         return Verdict(worst, check.id)
-    if edge == EMPTY_MASK and getattr(subject, "nonempty_mask", False):
-        return Verdict(Gravity.WARNING, "it is declared never to meet an empty mask")
-    if edge != EMPTY_MASK and not raised and has_ruled_out_logit(case):
-        edge = RULED_OUT
+    dialect = getattr(subject, "dialect", None)
+    if dialect is not None and _DECLARED_AWAY.get(edge or "") in dialect.manners:
+        return Verdict(Gravity.WARNING, f"it is declared never to meet {edge}")
     if edge is None:
         return Verdict(worst, raised or check.id)
     return Verdict(min(worst, Gravity.AT_AN_EDGE), raised or not_finite_on(edge))
@@ -74,6 +90,28 @@ def weigh(check: Check, violation: Violation) -> Verdict:
 
 def not_finite_on(edge: str) -> str:
     return f"it gives NaN or inf for {edge}"
+
+
+def _is_spoilt_by_a_logit(check: Check, violation: Violation, edge: str | None) -> bool:
+    case, got, expected = violation.case or {}, violation.got, violation.expected
+    if has_ruled_out_logit(case) and _is_not_finite(got, expected):
+        return edge != EMPTY_MASK or bool(np.isfinite(got).any())  # 0/0 would spoil them all.
+    # It was compared with its own NaN, from before the masked logits were replaced.
+    replaced = "logits" in case and check.prop.name.startswith("masked_values_change")
+    return replaced and _is_not_finite(expected, got)
+
+
+def _is_only_rounding(spec: Spec, violation: Violation) -> bool:
+    """Whether a stated deviation from a mean is missed by no more than any other may be."""
+    case, got = violation.case, violation.got
+    centres = spec.name == "whiten" or "groups" in spec.traits
+    if not (centres and case and isinstance(got, np.ndarray)):
+        return False
+    ball = spec.bounds(case)[0]
+    largest = max(np.abs(x).max(initial=0.0) for x in floats_of(case).values())
+    # The oracle gives a constant group exactly 0, though the group's own mean is rounded.
+    allowed = np.maximum(ball.radius, 2 * ball.rounding.relative * largest)
+    return got.shape == ball.shape and not differs(got, ball.value, allowed)
 
 
 def _raised(error: BaseException) -> str:
