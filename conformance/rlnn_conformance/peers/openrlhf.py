@@ -86,12 +86,8 @@ def _gae(real: Any, *, token_rewards: Any, values: Any, mask: Any, gamma: float,
     return _maker(real, "gae").get_advantages_and_returns(values, token_rewards, mask, gamma, lam)
 
 
-def _returns(real: Any, *, token_rewards: Any, gamma: float) -> Any:
-    return _maker(real, "reinforce").get_cumulative_returns(token_rewards, None, gamma)
-
-
-def _masked_returns(real: Any, *, token_rewards: Any, mask: Any = None) -> Any:
-    return _maker(real, "reinforce").get_cumulative_returns(token_rewards, mask, 1.0)
+def _returns(real: Any, *, token_rewards: Any, mask: Any = None, gamma: float) -> Any:
+    return _maker(real, "reinforce").get_cumulative_returns(token_rewards, mask, gamma)
 
 
 def _totals(denominator: Any) -> dict[str, Any]:
@@ -156,24 +152,18 @@ def _entry(
     return Entry(name, spec, address, call, convention, note=note, load=_load)
 
 
-_FREE = "unmasked_outputs"
+_GAPS = ["discounts_across_gaps", "unmasked_outputs"]
+# Its command line refuses these estimators with one sample for each prompt.
 _GROUPS = {
-    "group_norm": {"eps": 1e-9},
-    "dr_grpo": "unscaled",
-    "rloo": ["leave_one_out", "unscaled"],
+    "group_norm": [{"eps": 1e-9}, "no_singletons"],
+    "dr_grpo": ["dr_grpo", "no_singletons"],
+    "rloo": ["leave_one_out", "unscaled", "no_singletons"],
 }
 _AGGREGATE = _LOSS + "aggregate_loss"
 
 ENTRIES = (
-    _entry(_MAKER, "gae", "masked_gae", _gae, ["unwhitened", _FREE]),
-    _entry(
-        _MAKER,
-        "returns",
-        "rewards_to_go",
-        _returns,
-        note="it discounts across masked tokens too, so γ and the mask are checked apart",
-    ),
-    _entry(_MAKER, "masked_returns", "rewards_to_go", _masked_returns, _FREE),
+    _entry(_MAKER, "gae", "masked_gae", _gae, ["unwhitened", *_GAPS]),
+    _entry(_MAKER, "returns", "rewards_to_go", _returns, _GAPS),
     *(
         _entry(_MAKER, name, "group_advantages", partial(_by_group, name), convention)
         for name, convention in _GROUPS.items()
@@ -181,7 +171,7 @@ ENTRIES = (
     _entry(_AGGREGATE, "token", "aggregate", partial(_aggregate, True)),
     _entry(_AGGREGATE, "sample", "aggregate", partial(_aggregate, False), "row_mean"),
     _entry(_LOSS + "PolicyLoss", "ppo", "ppo_policy_loss", _ppo),
-    _entry(_LOSS + "PolicyLoss", "gspo", "policy_loss", _gspo, ["row_mean", {"ratio": "row"}]),
+    _entry(_LOSS + "PolicyLoss", "gspo", "policy_loss", _gspo, "gspo"),
     _entry(_LOSS + "ValueLoss", "clipped", "clipped_value_loss", _value_loss),
     _entry(_LOSS + "ValueLoss", "unclipped", "squared_value_loss", _unclipped_value_loss),
     *(
@@ -190,11 +180,11 @@ ENTRIES = (
             name,
             "reference_kl_penalty",
             partial(_kl, name),
-            {"estimator": name, "cap": 10.0, "reduce": "none"},
+            [{"estimator": name}, "unreduced", "clamp(kl, -10, 10)"],
         )
         for name in ("k1", "k2", "k3")
     ),
-    _entry(_UTILS + "masked_normalize", "", "whiten", _normalize),
+    _entry(_UTILS + "masked_normalize", "", "whiten", _normalize, "eps_as_floor"),
     _entry(_UTILS + "log_probs_from_logits", "", "token_log_probs", _log_probs),
     _entry(_UTILS + "compute_entropy", "", "token_entropy", _entropy),
 )

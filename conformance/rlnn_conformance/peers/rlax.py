@@ -1,4 +1,4 @@
-"""rlax. Its functions take one sequence or one sample, so `vmap` gives them a batch."""
+"""rlax. Its functions take one sequence or one sample, so `vmap` gives them a batch, time first."""
 
 import inspect
 from functools import partial
@@ -34,22 +34,22 @@ def _gae(
     gamma: float,
     lam: float,
 ) -> Any:
-    every_value = jnp.concatenate([values, next_values[:, -1:]], axis=-1)
-    by_row = jax.vmap(partial(real, stop_target_gradients=True), (0, 0, None, 0))
+    every_value = jnp.concatenate([values, next_values[-1:]])
+    by_row = jax.vmap(partial(real, stop_target_gradients=True), (1, 1, None, 1), 1)
     return by_row(rewards, _discounts(terminated, gamma, rewards), lam, every_value)
 
 
 def _lambda_returns(
     real: Any, *, rewards: Any, next_values: Any, terminated: Any, gamma: float, lam: float
 ) -> Any:
-    by_row = jax.vmap(partial(real, stop_target_gradients=True), (0, 0, 0, None))
+    by_row = jax.vmap(partial(real, stop_target_gradients=True), (1, 1, 1, None), 1)
     return by_row(rewards, _discounts(terminated, gamma, rewards), next_values, lam)
 
 
 def _n_step(
     real: Any, *, rewards: Any, next_values: Any, terminated: Any, n: int, gamma: float
 ) -> Any:
-    by_row = jax.vmap(partial(real, n=n, stop_target_gradients=True))
+    by_row = jax.vmap(partial(real, n=n, stop_target_gradients=True), 1, 1)
     return by_row(rewards, _discounts(terminated, gamma, rewards), next_values)
 
 
@@ -68,7 +68,7 @@ def _vtrace(
 ) -> Any:
     discounts = _discounts(terminated, gamma, rewards)
     arrays = (values, next_values, rewards, discounts, jnp.exp(log_ratios))
-    by_row = jax.vmap(real, (0, 0, 0, 0, 0, None, None, None))
+    by_row = jax.vmap(real, (1, 1, 1, 1, 1, None, None, None), 1)
     return by_row(*arrays, lam, rho_max, pg_rho_max).pg_advantage
 
 
@@ -142,15 +142,15 @@ def _named(name: str, spec: str, call: Any, convention: Any = None, **rest: Any)
 _TAKES_RATIOS = "it takes the ratio, so the exponential and any bound on it are its caller's"
 
 ENTRIES = (
-    _named("truncated_generalized_advantage_estimation", "gae", _gae),
-    _named("lambda_returns", "lambda_returns", _lambda_returns),
-    _named("n_step_bootstrapped_returns", "n_step_returns", _n_step),
-    _named("vtrace_td_error_and_advantage", "vtrace", _vtrace),
+    _named("truncated_generalized_advantage_estimation", "gae", _gae, "rlax"),
+    _named("lambda_returns", "lambda_returns", _lambda_returns, "rlax"),
+    _named("n_step_bootstrapped_returns", "n_step_returns", _n_step, "rlax"),
+    _named("vtrace_td_error_and_advantage", "vtrace", _vtrace, "rlax"),
     _named("td_learning", "td_target", _td_target),
     _named("q_learning", "q_learning_target", _q),
     _named("double_q_learning", "q_learning_target", _double_q),
-    _named("clipped_surrogate_pg_loss", "ppo_policy_loss", _ppo, note=_TAKES_RATIOS),
-    _named("l2_loss", "squared_value_loss", _l2, "unreduced"),
+    _named("clipped_surrogate_pg_loss", "ppo_policy_loss", _ppo, "rlax", note=_TAKES_RATIOS),
+    _named("l2_loss", "squared_value_loss", _l2, ["rlax", "unreduced"]),
     _named("huber_loss", "huber_value_loss", _huber, "unreduced"),
     _named("categorical_cross_entropy", "categorical_value_loss", _cross_entropy, "unreduced"),
     _named("quantile_regression_loss", "quantile_value_loss", _quantiles, ["rlax", "unreduced"]),

@@ -30,12 +30,12 @@ def _gae(
     gamma: float,
     lam: float,
 ) -> Any:
-    envs, steps = rewards.shape
+    steps, envs = rewards.shape
     buffer = real(steps, _space(), _space(), "cpu", lam, gamma, envs)
-    buffer.rewards[:], buffer.values[:] = rewards.T, values.T
-    buffer.episode_starts[1:] = terminated.T[:-1]
-    buffer.compute_returns_and_advantage(torch.tensor(next_values[:, -1]), terminated[:, -1])
-    return buffer.advantages.T, buffer.returns.T
+    buffer.rewards[:], buffer.values[:] = rewards, values
+    buffer.episode_starts[1:] = terminated[:-1]
+    buffer.compute_returns_and_advantage(torch.tensor(next_values[-1]), terminated[-1])
+    return buffer.advantages, buffer.returns
 
 
 def _train(train: Any, *arguments: Any, **members: Any) -> dict[str, Any]:
@@ -269,10 +269,11 @@ ENTRIES = (
         "gae",
         _BUFFERS + "RolloutBuffer",
         _gae,
+        "sb3",
         note="its collector, and not this, adds a time limit's bootstrap to the reward",
     ),
     _on_numpy("NStepReplayBuffer", "n_step_returns", _BUFFERS + "NStepReplayBuffer", _n_step),
-    _inside("PPO/policy_loss", "ppo_policy_loss", _ppo),
+    _inside("PPO/policy_loss", "ppo_policy_loss", _ppo, "sb3"),
     _inside("PPO/normalize_advantage", "whiten", _whiten, "sb3"),
     _inside("PPO/value_loss", "squared_value_loss", _value_loss, "sb3"),
     _inside("PPO/clipped_value_loss", "clipped_value_loss", _clipped_value_loss, "sb3"),

@@ -8,7 +8,6 @@ from unittest import mock
 import torch
 
 from rlnn_conformance.peers.adapter import Entry, NotAuditable, find, returning
-from rlnn_conformance.spec import EVERY_ROW
 
 _UTILS, _TRAINER = "trl.trainer.utils:", "trl:GRPOTrainer"
 
@@ -162,8 +161,6 @@ def _loss_type(name: str, spec: str, call: Any, convention: Any, **rest: Any) ->
     return _of_trainer(name, spec, call, convention, loss_type=name, **rest)
 
 
-_ROW_MEAN = {"reduce": "row_mean", "denominator": EVERY_ROW}
-_ROW_SUM = {"reduce": "row_sum", "denominator": EVERY_ROW}
 _BOTH = _UTILS + "selective_log_softmax_and_entropy"
 
 ENTRIES = (
@@ -197,24 +194,25 @@ ENTRIES = (
         "trl",
         multi_objective_aggregation="normalize_then_sum",
     ),
-    _loss_type("dapo", "ppo_policy_loss", _clipped_loss, None),
-    _loss_type("bnpo", "ppo_policy_loss", _clipped_loss, None),
-    _loss_type("grpo", "ppo_policy_loss", _clipped_loss, _ROW_MEAN),
+    _loss_type("dapo", "ppo_policy_loss", _clipped_loss, "trl"),
+    _loss_type("bnpo", "ppo_policy_loss", _clipped_loss, "trl"),
+    _loss_type("grpo", "ppo_policy_loss", _clipped_loss, ["trl", "row_mean"]),
     _loss_type(
         "dr_grpo",
         "ppo_policy_loss",
         _clipped_loss,
-        _ROW_SUM,
-        note="its constant divisor, max_completion_length, is set to 1",
-        max_completion_length=1,
+        ["trl", "dr_grpo(300)"],
+        max_completion_length=300,
     ),
-    _loss_type("cispo", "policy_loss", _loss, {"surrogate": ("CISPO", {})}, epsilon_high=5.0),
-    _loss_type("sapo", "policy_loss", _loss, {"surrogate": ("SAPO", {}), **_ROW_MEAN}),
+    _loss_type(
+        "cispo", "policy_loss", _loss, ["trl", {"surrogate": ("CISPO", {})}], epsilon_high=5.0
+    ),
+    _loss_type("sapo", "policy_loss", _loss, ["trl", "sapo"]),
     _loss_type(
         "luspo",
         "policy_loss",
         _loss,
-        {"ratio": "row", **_ROW_SUM},
+        ["trl", "gspo", "row_sum"],
         importance_sampling_level="sequence",
     ),
     _loss_type(
@@ -228,9 +226,9 @@ ENTRIES = (
         "gspo",
         "policy_loss",
         _loss,
-        {"ratio": "row", **_ROW_MEAN},
+        ["trl", "gspo"],
         loss_type="grpo",
         importance_sampling_level="sequence",
     ),
-    _of_trainer("dapo+kl", "policy_loss", _loss_with_kl, {"kl_estimator": "k3_ratio"}),
+    _of_trainer("dapo+kl", "policy_loss", _loss_with_kl, "trl"),
 )

@@ -15,7 +15,6 @@ _MODES = {
     "row_sum": "seq-mean-token-sum",
     "sum": "token-sum",
 }
-_FREE = "unmasked_outputs"
 
 
 def _algorithm(**settings: Any) -> Any:
@@ -184,10 +183,10 @@ _CORRECTION = "verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_a
 _NO_FORMULA = "rlnn has no formula for it, so it is held only to the PolicyLoss protocol"
 
 ENTRIES = (
-    _estimator("gae", "gae_advantage_return", "masked_gae", _gae, ["verl", _FREE]),
+    _estimator("gae", "gae_advantage_return", "masked_gae", _gae, "verl"),
     _estimator("grpo", "grpo_outcome_advantage", _GROUPS, _grpo, "verl"),
     _estimator("grpo_vectorized", "grpo_vectorized_outcome_advantage", _GROUPS, _grpo, "verl"),
-    _estimator("dr_grpo", "grpo_outcome_advantage", _GROUPS, _dr_grpo, ["verl", "unscaled"]),
+    _estimator("dr_grpo", "grpo_outcome_advantage", _GROUPS, _dr_grpo, ["verl", "dr_grpo"]),
     _estimator("rloo", "rloo_outcome_advantage", _GROUPS, _rloo, ["verl", *_RLOO]),
     _estimator("rloo_vectorized", "rloo_vectorized_outcome_advantage", _GROUPS, _rloo, _RLOO),
     _estimator(
@@ -197,8 +196,8 @@ ENTRIES = (
         _reinforce_pp,
         "verl",
     ),
-    _estimator("remax", "remax_outcome_advantage", "remax_advantages", _remax, _FREE),
-    _named(_HELPERS + "masked_whiten", "whiten", _whiten, ["verl", _FREE]),
+    _estimator("remax", "remax_outcome_advantage", "remax_advantages", _remax, "verl"),
+    _named(_HELPERS + "masked_whiten", "whiten", _whiten, "verl"),
     _named(_HELPERS + "masked_mean", "aggregate", _masked_mean),
     *(
         _named(_CORE + "agg_loss", "aggregate", partial(_aggregate, key), {"reduce": key}, mode)
@@ -207,8 +206,8 @@ ENTRIES = (
     ),
     _named(_CORE + "agg_loss", "aggregate", _sum, "sum", _MODES["sum"]),
     _loss("vanilla", "ppo_policy_loss", _vanilla, "verl"),
-    _loss("gspo", "policy_loss", _surrogate, {"ratio": "row_token", "reduce": "row_mean"}),
-    _loss("sapo", "policy_loss", _surrogate, {"surrogate": ("SAPO", {}), "reduce": "row_mean"}),
+    _loss("gspo", "policy_loss", _surrogate, ["gspo_token", "cap(log_ratio, 10)"]),
+    _loss("sapo", "policy_loss", _surrogate, ["verl", "sapo"]),
     _loss(
         "cispo",
         "policy_loss",
@@ -223,7 +222,7 @@ ENTRIES = (
             _CORE + "kl_penalty",
             "reference_kl_penalty",
             partial(_kl, name),
-            {"estimator": name, "cap": cap, "reduce": "none"},
+            ["verl", {"estimator": name, "cap": cap}, "unreduced"],
             name,
         )
         for name, cap in (("k1", None), ("k2", None), ("k3", 10.0))
@@ -234,7 +233,7 @@ ENTRIES = (
             "sampler_weights",
             _CORRECTION,
             partial(_sampler_weights, theirs),
-            {"level": level},
+            ["verl", {"level": level}],
         )
         for level, theirs in (("token", "token"), ("row", "sequence"))
     ),
