@@ -11,6 +11,7 @@ import rlnn_core
 from rlnn_conformance import bounds, variants
 from rlnn_conformance.blocks import BLOCKS, FUNCTION_OF
 from rlnn_conformance.dialect import (
+    FINITE_LOGITS,
     NO_SINGLETONS,
     NONEMPTY_MASK,
     RETURNS_FIRST,
@@ -41,6 +42,7 @@ class Convention:
 DR_GRPO, WHITENED = "dr_grpo", "whitened"
 _ACROSS_GAPS, _EPS_AS_FLOOR = "discounts_across_gaps", "eps_as_floor"
 _DR_GRPO_WITH_LENGTH = re.compile(DR_GRPO + r"\(([1-9]\d*)\)")
+_EPS_IN_LOG = {"eps_in_log=1e-6": 1e-6, "eps_in_log=1e-8": 1e-8}
 _PPO = ("ppo_policy_loss", "ClippedPolicyLoss")
 _SURROGATES = (*_PPO, "policy_loss", "SurrogateLoss")
 _BY_ROW = {"reduce": "row_mean"}
@@ -76,7 +78,7 @@ _KNOWN = (
     Convention("token_mean", "a token mean", {"reduce": "token_mean"}),
     Convention(
         DR_GRPO,
-        "Dr. GRPO: the sum, divided by the rows and by a length, which is the padded one if not given",
+        "Dr. GRPO: the sum over the rows × a fixed length, by default the padded one",
         {"reduce": "row_sum", "denominator": EVERY_ROW},
     ),
     Convention("no_half", "the squared error has no ½", {"scale": 1.0}),
@@ -112,15 +114,24 @@ _KNOWN = (
     Convention("time_first", "time is the first axis", {"axis": 0}),
     Convention("lam=1", "λ is 1", {"lam": 1.0}),
     Convention("absolute_quantile_error", "δ is 0, which means |u|", {"delta": 0.0}),
+    *(
+        Convention(
+            name,
+            f"{eps:g} is added to a probability, or to tanh's slope, before its log",
+            only_for=("categorical_value_loss", "TanhGaussian"),
+        )
+        for name, eps in _EPS_IN_LOG.items()
+    ),
     Convention("log_alpha", "the loss is on log α, not α", {"objective": "log_alpha"}),
     Convention("row_advantages", "there is one advantage for each row", {"advantages_per": "row"}),
     Convention(UNMASKED_OUTPUTS, "outputs at masked positions are not 0, and are not compared"),
     Convention(RETURNS_FIRST, "it gives the returns and then the advantages"),
     Convention(NONEMPTY_MASK, "it is never given an empty mask"),
     Convention(NO_SINGLETONS, "it is never given a lone value, or a group of one"),
+    Convention(FINITE_LOGITS, "it is never given a logit of −inf"),
 )
 CONVENTIONS = {convention.name: convention for convention in _KNOWN}
-_MANNERS = (UNMASKED_OUTPUTS, RETURNS_FIRST, NONEMPTY_MASK, NO_SINGLETONS)
+_MANNERS = (UNMASKED_OUTPUTS, RETURNS_FIRST, NONEMPTY_MASK, NO_SINGLETONS, FINITE_LOGITS)
 LAYOUTS = ("time_first", "row_advantages", UNMASKED_OUTPUTS, RETURNS_FIRST)
 """The conventions that change how a function is called or read, and so what it gives."""
 
@@ -229,6 +240,7 @@ def _variants(
         found.append(variants.across_gaps)
     if _EPS_AS_FLOOR in names:
         found.append(variants.eps_as_floor)
+    found += [partial(variants.eps_in_log, _EPS_IN_LOG[x]) for x in names if x in _EPS_IN_LOG]
     if WHITENED in names:
         found.append(partial(variants.whitened, taken("ddof", "eps", "eps_on")))
     for name in names:

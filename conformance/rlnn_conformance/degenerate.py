@@ -25,6 +25,8 @@ def degeneracy(spec: Spec, case: Case) -> str | None:
         return EMPTY_MASK
     if any(np.isnan(x).any() for x in floats_of(case).values()):
         return "a NaN"
+    if spec.family == "PolicyLoss" and case.get("clip_eps", 0) >= 1:
+        return "a clip_eps of 1 or more"  # Then no ratio is below its lower bound.
     if counted.sum() == 1:
         return LONE_VALUE
     if "groups" in spec.traits and (odd := _odd_group(first, arrays.get("group_ids"))):

@@ -10,6 +10,7 @@ UNMASKED_OUTPUTS = "unmasked_outputs"
 RETURNS_FIRST = "returns_first"
 NONEMPTY_MASK = "nonempty_mask"
 NO_SINGLETONS = "no_singletons"
+FINITE_LOGITS = "finite_logits"
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rlnn_conformance.oracle import policy_losses, reductions
-from rlnn_conformance.oracle.balls import Ball, maximum, sqrt, square
+from rlnn_conformance.oracle import distributions, policy_losses, reductions
+from rlnn_conformance.oracle.balls import Ball, log, maximum, sqrt, square, tanh
 from rlnn_conformance.oracle.sums import total
 from rlnn_conformance.oracle.tables import Table, counted
 from rlnn_conformance.spec import Spec
@@ -82,3 +82,24 @@ def eps_as_floor(oracle: Oracle, spec: Spec) -> Oracle:
         )
 
     return whiten
+
+
+def eps_in_log(eps: float, oracle: Oracle, spec: Spec) -> Oracle:
+    def cross_entropy(logits: Ball, target_probs: Ball, weights: Any = None, **rest: Any) -> Ball:
+        losses = -total(target_probs * log(distributions.softmax(logits).probs + eps), -1)
+        return reductions.aggregate(losses if weights is None else losses * weights, **rest)
+
+    def squashed(mean: Ball, log_std: Ball, noise: Ball, pre_tanh: Ball, **limits: Any) -> Any:
+        half = (mean.beside(limits.get("high", 1.0)) - limits.get("low", -1.0)) / 2
+
+        def log_density(u: Ball) -> Ball:
+            slopes = half * (1 - square(tanh(u)))
+            return distributions.gaussian(mean, log_std, u, noise)[0] - total(log(slopes + eps), -1)
+
+        _, actions, _, mode = oracle(
+            mean=mean, log_std=log_std, noise=noise, pre_tanh=pre_tanh, **limits
+        )
+        drawn = distributions.gaussian(mean, log_std, pre_tanh, noise)[2]
+        return log_density(pre_tanh), actions, log_density(drawn), mode
+
+    return squashed if spec.name == "TanhGaussian" else cross_entropy

@@ -16,7 +16,7 @@ from rlnn_conformance.degenerate import (
     degeneracy,
     has_ruled_out_logit,
 )
-from rlnn_conformance.dialect import NO_SINGLETONS, NONEMPTY_MASK
+from rlnn_conformance.dialect import FINITE_LOGITS, NO_SINGLETONS, NONEMPTY_MASK
 from rlnn_conformance.origins import is_deliberate, origin_of
 from rlnn_conformance.spec import Spec
 from rlnn_conformance.strategies import floats_of
@@ -44,7 +44,13 @@ _HARDENING = {
     "huge_log_ratios": _OVERFLOW,
     "huge_log_ratios_in_gradients": _OVERFLOW,
 }
-_DECLARED_AWAY = {EMPTY_MASK: NONEMPTY_MASK, LONE_VALUE: NO_SINGLETONS, GROUP_OF_ONE: NO_SINGLETONS}
+_DECLARED_AWAY = {
+    EMPTY_MASK: NONEMPTY_MASK,
+    LONE_VALUE: NO_SINGLETONS,
+    GROUP_OF_ONE: NO_SINGLETONS,
+    RULED_OUT: FINITE_LOGITS,
+}
+_SQUARE_OVERFLOWS = float(np.finfo("float32").max) ** 0.5
 _ROUNDING = "rounding shows where values are equal, or nearly so"
 _OVERWRITES = "it writes to an input"
 _TORCH_ON_OVERWRITING = ("in-place operation", "inplace operation")
@@ -75,14 +81,16 @@ def weigh(check: Check, violation: Violation) -> Verdict:
     if check.prop.name == "inputs_are_left_unchanged" and not raised:
         return Verdict(worst, _OVERWRITES)
     if not raised and _is_spoilt_by_a_logit(check, violation, edge):
-        return Verdict(min(worst, Gravity.AT_AN_EDGE), not_finite_on(RULED_OUT))
-    if not (raised or _is_not_finite(violation.got, violation.expected)):
-        if check.prop.name == "stated_values" and _is_only_rounding(subject.spec, violation):
-            return Verdict(Gravity.WARNING, _ROUNDING)
-        return Verdict(worst, check.id)
+        edge = RULED_OUT
     dialect = getattr(subject, "dialect", None)
     if dialect is not None and _DECLARED_AWAY.get(edge or "") in dialect.manners:
         return Verdict(Gravity.WARNING, f"it is declared never to meet {edge}")
+    if not (raised or edge == RULED_OUT or _is_not_finite(violation.got, violation.expected)):
+        if check.prop.name == "stated_values" and _is_only_rounding(subject.spec, violation):
+            return Verdict(Gravity.WARNING, _ROUNDING)
+        return Verdict(worst, check.id)
+    if not raised and _overflows_only_when_huge(violation):
+        return Verdict(Gravity.WARNING, "it overflows where the right answer is beyond 1e19")
     if edge is None:
         return Verdict(worst, raised or check.id)
     return Verdict(min(worst, Gravity.AT_AN_EDGE), raised or not_finite_on(edge))
@@ -99,6 +107,13 @@ def _is_spoilt_by_a_logit(check: Check, violation: Violation, edge: str | None) 
     # It was compared with its own NaN, from before the masked logits were replaced.
     replaced = "logits" in case and check.prop.name.startswith("masked_values_change")
     return replaced and _is_not_finite(expected, got)
+
+
+def _overflows_only_when_huge(violation: Violation) -> bool:
+    if violation.wrong is None:
+        return False
+    got, expected = violation.got[violation.wrong], violation.expected[violation.wrong]
+    return bool(np.all(~np.isfinite(got) & (np.abs(expected) > _SQUARE_OVERFLOWS)))
 
 
 def _is_only_rounding(spec: Spec, violation: Violation) -> bool:

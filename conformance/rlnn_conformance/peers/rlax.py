@@ -1,6 +1,5 @@
 """rlax. Its functions take one sequence or one sample, so `vmap` gives them a batch, time first."""
 
-import inspect
 from functools import partial
 from typing import Any
 
@@ -12,8 +11,7 @@ from rlnn_conformance.peers.adapter import Entry
 
 def _compiled(call: Any) -> Any:
     """Under `jit`, as rlax is used. Without it, each operation compiles for each new shape."""
-    static = [name for name in inspect.signature(call).parameters if name in ("real", "n")]
-    return jax.jit(call, static_argnames=static)
+    return jax.jit(call, static_argnames="real")
 
 
 def _discounts(terminated: Any, gamma: float, like: Any) -> Any:
@@ -139,12 +137,14 @@ def _named(name: str, spec: str, call: Any, convention: Any = None, **rest: Any)
     return Entry(name, spec, address, _compiled(call), convention, engine="jax", **rest)
 
 
+_N_STEP = "n_step_bootstrapped_returns"
 _TAKES_RATIOS = "it takes the ratio, so the exponential and any bound on it are its caller's"
 
 ENTRIES = (
     _named("truncated_generalized_advantage_estimation", "gae", _gae, "rlax"),
     _named("lambda_returns", "lambda_returns", _lambda_returns, "rlax"),
-    _named("n_step_bootstrapped_returns", "n_step_returns", _n_step, "rlax"),
+    # Under `jit` its loop over n would be unrolled, and take minutes to compile.
+    Entry(_N_STEP, "n_step_returns", f"rlax:{_N_STEP}", _n_step, "rlax", engine="jax"),
     _named("vtrace_td_error_and_advantage", "vtrace", _vtrace, "rlax"),
     _named("td_learning", "td_target", _td_target),
     _named("q_learning", "q_learning_target", _q),

@@ -257,8 +257,8 @@ def _inside(name: str, spec: str, call: Any, convention: Any = None) -> Entry:
     return Entry(name, spec, f"stable_baselines3:{name.partition('/')[0]}.train", call, convention)
 
 
-def _distribution(name: str, spec: str, call: Any) -> Entry:
-    return Entry(name, spec, _DISTRIBUTIONS + name.partition("/")[0], call)
+def _distribution(name: str, spec: str, call: Any, convention: Any = None) -> Entry:
+    return Entry(name, spec, _DISTRIBUTIONS + name.partition("/")[0], call, convention)
 
 
 _on_numpy = partial(Entry, engine="numpy")
@@ -274,7 +274,8 @@ ENTRIES = (
     ),
     _on_numpy("NStepReplayBuffer", "n_step_returns", _BUFFERS + "NStepReplayBuffer", _n_step),
     _inside("PPO/policy_loss", "ppo_policy_loss", _ppo, "sb3"),
-    _inside("PPO/normalize_advantage", "whiten", _whiten, "sb3"),
+    # It leaves a lone advantage as it is.
+    _inside("PPO/normalize_advantage", "whiten", _whiten, ["sb3", "no_singletons"]),
     _inside("PPO/value_loss", "squared_value_loss", _value_loss, "sb3"),
     _inside("PPO/clipped_value_loss", "clipped_value_loss", _clipped_value_loss, "sb3"),
     _inside("A2C/policy_loss", "reinforce_loss", _a2c),
@@ -283,7 +284,7 @@ ENTRIES = (
     _inside("SAC/target", "twin_q_target", _sac_target),
     _inside("TD3/target", "twin_q_target", _td3_target),
     _distribution("CategoricalDistribution/log_prob", "token_log_probs", _log_probs),
-    _distribution("CategoricalDistribution/entropy", "token_entropy", _entropy),
+    _distribution("CategoricalDistribution/entropy", "token_entropy", _entropy, "finite_logits"),
     _distribution("DiagGaussianDistribution", "Gaussian", _gaussian),
-    _distribution("SquashedDiagGaussianDistribution", "TanhGaussian", _squashed),
+    _distribution("SquashedDiagGaussianDistribution", "TanhGaussian", _squashed, "eps_in_log=1e-6"),
 )

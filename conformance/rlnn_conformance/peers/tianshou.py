@@ -14,13 +14,13 @@ _NOTHING = returning(None)
 
 
 def _buffer(rewards: Any, terminated: Any, truncated: Any) -> Any:
-    """One row's steps. Its buffers keep rewards in float64, and flags as bools."""
+    """The rows in turn, all but the last cut by a time limit. It keeps rewards in float64."""
     ended, cut = terminated.astype(bool), truncated.astype(bool)
-    blank = np.zeros(len(rewards))
-    buffer = find("tianshou.data:ReplayBuffer").from_data(
-        blank, blank, rewards.astype(float), ended, cut, ended | cut, blank
-    )
-    buffer.last_index[0] = len(rewards) - 1  # As `add` would leave it.
+    cut[:-1, -1] = True
+    blank = np.zeros(rewards.size)
+    steps = (x.ravel() for x in (rewards.astype(float), ended, cut, ended | cut))
+    buffer = find("tianshou.data:ReplayBuffer").from_data(blank, blank, *steps, blank)
+    buffer.last_index[0] = rewards.size - 1  # As `add` would leave it.
     return buffer
 
 
@@ -35,13 +35,10 @@ def _gae(
     gamma: float,
     lam: float,
 ) -> Any:
-    returns, advantages = np.zeros((2, *rewards.shape))
-    for row in range(len(rewards)):
-        buffer = _buffer(rewards[row], terminated[row], truncated[row])
-        batch, indices = buffer.sample(0)
-        arguments = (next_values[row], values[row], float(gamma), float(lam))
-        returns[row], advantages[row] = real(batch, buffer, indices, *arguments)
-    return advantages, returns
+    buffer = _buffer(rewards, terminated, truncated)
+    batch, indices = buffer.sample(0)
+    arguments = (next_values.ravel(), values.ravel(), float(gamma), float(lam))
+    return [x.reshape(rewards.shape) for x in real(batch, buffer, indices, *arguments)][::-1]
 
 
 def _n_step(
@@ -54,16 +51,16 @@ def _n_step(
     n: int,
     gamma: float,
 ) -> Any:
-    def of_row(row: int) -> Any:
-        buffer = _buffer(rewards[row], terminated[row], truncated[row])
-        batch, indices = buffer.sample(0)
+    def target(_: Any, at: Any) -> Any:
+        return torch.from_numpy(next_values.ravel()[at])
 
-        def target(_: Any, at: Any) -> Any:
-            return torch.from_numpy(next_values[row][at])
+    def of_sample(at: Any) -> Any:
+        return real(buffer[at], buffer, at, target, float(gamma), n).returns.numpy()
 
-        return real(batch, buffer, indices, target, float(gamma), n).returns.numpy()
-
-    return np.array([of_row(row) for row in range(len(rewards))]).reshape(rewards.shape)
+    buffer = _buffer(rewards, terminated, truncated)
+    # It keeps n indices for each step of a sample.
+    samples = np.array_split(np.arange(rewards.size), 1 + n * rewards.size // 2**24)
+    return np.concatenate([of_sample(at) for at in samples]).reshape(rewards.shape)
 
 
 def _to_go(real: Any, *, token_rewards: Any, gamma: float) -> Any:
@@ -170,5 +167,5 @@ ENTRIES = (
     _inside("PPO/clipped_value_loss", "clipped_value_loss", _clipped_value_loss, "no_half"),
     _inside("A2C/actor_loss", "reinforce_loss", _a2c),
     _inside("DQN/huber_loss", "huber_value_loss", _dqn_loss),
-    _inside("C51/loss", "categorical_value_loss", _c51_loss),
+    _inside("C51/loss", "categorical_value_loss", _c51_loss, "eps_in_log=1e-8"),
 )

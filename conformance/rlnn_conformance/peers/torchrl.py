@@ -163,6 +163,8 @@ def _named(address: str, spec: str, call: Any, convention: Any = None, mode: str
 
 _DISTANCE, _GRPO = _UTILS + "distance_loss", _LLM + "GRPOLoss"
 _SQUARED = ["no_half", "unreduced"]
+# Its losses do not standardize a lone advantage.
+_STANDARDIZED = ["ddof=1", "eps_on_std", {"eps": 1e-6}, "eps_as_floor", "no_singletons"]
 _CISPO = {"surrogate": ("CISPO", {"min_ratio": 0.8, "max_ratio": 1.2})}
 
 ENTRIES = (
@@ -179,7 +181,7 @@ ENTRIES = (
         _DISTANCE, "huber_value_loss", partial(_distance, "smooth_l1"), "unreduced", "smooth_l1"
     ),
     _named(_UTILS + "_clip_value_loss", "clipped_value_loss", _clipped_value_loss, _SQUARED),
-    _named("torchrl._utils:_standardize", "whiten", _whiten, {"ddof": 1, "eps": 0.0}),
+    _named("torchrl._utils:_standardize", "whiten", _whiten, _STANDARDIZED),
     _named("torchrl.objectives:ClipPPOLoss", "ppo_policy_loss", _ppo),
     _named(_GRPO, "ppo_policy_loss", partial(_grpo, "token_mean"), None, "token_mean"),
     _named(
@@ -190,5 +192,12 @@ ENTRIES = (
         "prompt_mean",
     ),
     _named(_GRPO, "reference_kl_penalty", _kl, None, "kl_to_ref"),
-    _named(_LLM + "CISPOLoss", "policy_loss", _cispo, _CISPO),
+    Entry(
+        "CISPOLoss",
+        "policy_loss",
+        _LLM + "CISPOLoss",
+        _cispo,
+        _CISPO,
+        note="it is held to the paper that it cites, where a clipped token keeps its gradient",
+    ),
 )
