@@ -12,10 +12,10 @@ class Confirmations:
     def __init__(self):
         self._claims = []
 
-    def __call__(self, functions, *checks):
-        """Marks a test as the reproduction of these checks' failures, in these functions."""
+    def __call__(self, functions, words):
+        """Marks a test as the reproduction of the failure with these words, in these functions."""
         patterns = [functions] if isinstance(functions, str) else functions
-        self._claims += [(pattern, checks) for pattern in patterns]
+        self._claims += [(pattern, words) for pattern in patterns]
         return lambda test: test
 
     def cover_the_audit(self):
@@ -27,14 +27,14 @@ class Confirmations:
         assert (audit["version"], audit["selected"]) == (audit["pinned"], audit["known"])
         assert [each["note"] for each in audit["outcomes"] if each["report"] is None] == []
         failures = [
-            (each["function"], finding["checks"][0].partition(".")[2])
+            (each["function"], finding["summary"])
             for each in audit["outcomes"]
             for finding in each["report"]["findings"]
             if finding["status"] == "failed"
         ]
 
         def fits(claim, failure):
-            return fnmatchcase(failure[0], claim[0]) and failure[1] in claim[1]
+            return fnmatchcase(failure[0], claim[0]) and claim[1] in failure[1]
 
         unconfirmed = [x for x in failures if not any(fits(claim, x) for claim in self._claims)]
         assert not unconfirmed, f"no test reproduces {unconfirmed}"

@@ -12,31 +12,33 @@ from apart.confirming import Confirmations
 from trl.trainer import utils
 
 confirms = Confirmations()
-LOSS_TYPES = ("dapo", "bnpo", "grpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")
 
 
-@pytest.fixture
-def trainer(tmp_path):
-    def make(reward=lambda completions, **_: [0.7] * len(completions), **settings):
-        words = tokenizers.models.WordLevel({"pad": 0, "end": 1, "a": 2}, unk_token="a")
-        tokenizer = transformers.PreTrainedTokenizerFast(
-            tokenizer_object=tokenizers.Tokenizer(words), pad_token="pad", eos_token="end"
-        )
-        sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
-        config = transformers.LlamaConfig(vocab_size=3, num_hidden_layers=1, **sizes)
-        cpu = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
-        made = trl.GRPOTrainer(
-            transformers.LlamaForCausalLM(config),
-            reward_funcs=reward,
-            args=trl.GRPOConfig(tmp_path, max_completion_length=2, **cpu, **settings),
-            train_dataset=datasets.Dataset.from_dict({"prompt": ["a"] * 8}),
-            processing_class=tokenizer,
-        )
-        made.model.train()
-        made.current_gradient_accumulation_steps = 1
-        return made
+@confirms(["entropy_from_logits", "*_and_entropy/entropy"], "NaN or inf for a logit of −inf")
+def test_a_ruled_out_token_makes_the_entropy_nan():
+    logits = torch.tensor([[[0.0, 0.0, -math.inf]]])
+    assert utils.entropy_from_logits(logits).isnan()
+    assert utils.selective_log_softmax_and_entropy(logits, torch.tensor([[0]]))[1].isnan()
 
-    return make
+
+@confirms("GRPOTrainer/scale_rewards=group", "(a constant group) is wrong")
+def test_eight_equal_rewards_each_get_an_advantage(tmp_path):
+    words = tokenizers.models.WordLevel({"pad": 0, "end": 1, "a": 2}, unk_token="a")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="pad", eos_token="end"
+    )
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=3, num_hidden_layers=1, **sizes)
+    cpu = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
+    trainer = trl.GRPOTrainer(
+        transformers.LlamaForCausalLM(config),
+        reward_funcs=lambda completions, **_: [10.1] * len(completions),
+        args=trl.GRPOConfig(tmp_path, max_completion_length=2, **cpu),
+        train_dataset=datasets.Dataset.from_dict({"prompt": ["a"] * 8}),
+        processing_class=tokenizer,
+    )
+    advantages = trainer._generate_and_score_completions([{"prompt": "a"}] * 8)["advantages"]
+    assert advantages.abs().tolist() == pytest.approx([0.0094] * 8, abs=2e-4)
 
 
 def test_every_failure_is_confirmed():

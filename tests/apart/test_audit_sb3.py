@@ -1,0 +1,7 @@
+"""`rlnn audit sb3` reports no fault."""
+
+from apart.confirming import Confirmations
+
+
+def test_nothing_fails():
+    Confirmations().cover_the_audit()
