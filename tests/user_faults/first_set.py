@@ -1,6 +1,5 @@
 """The first set. Each function is a copy of one in `sound`, with the fault that its name says."""
 
-import math
 from functools import partial
 
 import torch
@@ -8,7 +7,36 @@ import torch
 from user_faults import batches, sound
 from user_faults.batches import Draws, only, without
 from user_faults.fault import collect
-from user_faults.sound import against_baseline, aggregate, ahead, backup, clipped_surrogate, counted, episode_ends, estimate, gaussian_log_prob, group_deviations, group_index, group_std, group_sum, id_list, kl_estimate, masked, moments, nonzero, pick, project, reverse_scan, sampling_ratio, scaled_logits, standardize, step_decay, token_decay, token_deltas, weighted
+from user_faults.sound import (
+    against_baseline,
+    aggregate,
+    ahead,
+    backup,
+    clipped_surrogate,
+    counted,
+    episode_ends,
+    estimate,
+    gaussian_log_prob,
+    group_deviations,
+    group_index,
+    group_std,
+    group_sum,
+    id_list,
+    kl_estimate,
+    masked,
+    moments,
+    nonzero,
+    pick,
+    project,
+    reverse_scan,
+    sampling_ratio,
+    scaled_logits,
+    standardize,
+    step_decay,
+    token_decay,
+    token_deltas,
+    weighted,
+)
 
 _FAULTS = []
 fault = partial(collect, _FAULTS)
@@ -17,7 +45,15 @@ fault = partial(collect, _FAULTS)
 @fault(sound.gae, lambda: batches.rollout(4, 2048))
 @torch.no_grad()
 def gae_drops_the_carry_between_chunks(
-    rewards, values, next_values, *, terminated, truncated=None, mask=None, gamma=0.99, lam=0.95,
+    rewards,
+    values,
+    next_values,
+    *,
+    terminated,
+    truncated=None,
+    mask=None,
+    gamma=0.99,
+    lam=0.95,
     axis=-1,
 ):
     keep, ended = counted(mask, rewards), episode_ends(terminated, truncated)
@@ -30,10 +66,23 @@ def gae_drops_the_carry_between_chunks(
 _RATES = {}
 
 
-@fault(sound.gae, lambda: batches.rollout(8, 128) | {"gamma": 0.997}, earlier=lambda: batches.rollout(8, 128, seed=1), state=_RATES)
+@fault(
+    sound.gae,
+    lambda: batches.rollout(8, 128) | {"gamma": 0.997},
+    earlier=lambda: batches.rollout(8, 128, seed=1),
+    state=_RATES,
+)
 @torch.no_grad()
 def gae_caches_its_decay_by_shape(
-    rewards, values, next_values, *, terminated, truncated=None, mask=None, gamma=0.99, lam=0.95,
+    rewards,
+    values,
+    next_values,
+    *,
+    terminated,
+    truncated=None,
+    mask=None,
+    gamma=0.99,
+    lam=0.95,
     axis=-1,
 ):
     keep, ended = counted(mask, rewards), episode_ends(terminated, truncated)
@@ -46,7 +95,15 @@ def gae_caches_its_decay_by_shape(
 @fault(sound.gae, lambda: batches.rollout(16, 256, ends=0.0, time_limit=1000))
 @torch.no_grad()
 def gae_misses_time_limits_when_nothing_terminates(
-    rewards, values, next_values, *, terminated, truncated=None, mask=None, gamma=0.99, lam=0.95,
+    rewards,
+    values,
+    next_values,
+    *,
+    terminated,
+    truncated=None,
+    mask=None,
+    gamma=0.99,
+    lam=0.95,
     axis=-1,
 ):
     keep, ended = counted(mask, rewards), episode_ends(terminated, truncated)
@@ -59,7 +116,9 @@ def gae_misses_time_limits_when_nothing_terminates(
 
 @fault(sound.masked_gae, lambda: batches.answers(16, 512, tool_output=60) | {"whiten": False})
 @torch.no_grad()
-def masked_gae_scans_only_to_the_longest_count(token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0):
+def masked_gae_scans_only_to_the_longest_count(
+    token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0
+):
     keep = mask.bool()
     deltas = token_deltas(token_rewards, values, keep, gamma)
     longest = keep.sum(-1).max() if keep.numel() else 0
@@ -71,7 +130,9 @@ def masked_gae_scans_only_to_the_longest_count(token_rewards, values, mask, gamm
 
 @fault(sound.masked_gae, lambda: batches.answers(256, 128))
 @torch.no_grad()
-def masked_gae_whitens_each_micro_batch_alone(token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0):
+def masked_gae_whitens_each_micro_batch_alone(
+    token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0
+):
     keep = mask.bool()
     deltas = token_deltas(token_rewards, values, keep, gamma)
     scanned = reverse_scan(deltas, token_decay(keep, gamma * lam, deltas))
@@ -97,7 +158,9 @@ def rewards_to_go_divides_by_floored_discounts(token_rewards, mask=None, *, gamm
 
 @fault(sound.lambda_returns, lambda: without(batches.rollout(16, 64, reward_scale=50.0), "values"))
 @torch.no_grad()
-def lambda_returns_clips_large_rewards(rewards, next_values, *, terminated, truncated=None, gamma=0.99, lam=0.95):
+def lambda_returns_clips_large_rewards(
+    rewards, next_values, *, terminated, truncated=None, gamma=0.99, lam=0.95
+):
     onward = (~episode_ends(terminated, truncated)).to(rewards.dtype) * lam
     onward[..., -1:] = 0.0
     targets = backup(rewards.clamp(-100, 100), next_values * (1 - onward), terminated, gamma)
@@ -106,7 +169,9 @@ def lambda_returns_clips_large_rewards(rewards, next_values, *, terminated, trun
 
 @fault(sound.n_step_returns, lambda: without(batches.rollout(16, 80), "values") | {"n": 20})
 @torch.no_grad()
-def n_step_returns_looks_at_most_16_ahead(rewards, next_values, *, terminated, truncated=None, n, gamma=0.99):
+def n_step_returns_looks_at_most_16_ahead(
+    rewards, next_values, *, terminated, truncated=None, n, gamma=0.99
+):
     stops = episode_ends(terminated, truncated).clone()
     stops[..., -1:] = True
     returns = one_step = backup(rewards, next_values, terminated, gamma)
@@ -118,8 +183,18 @@ def n_step_returns_looks_at_most_16_ahead(rewards, next_values, *, terminated, t
 @fault(sound.vtrace, lambda: batches.off_policy_rollout(0.3) | {"pg_rho_max": 2.0})
 @torch.no_grad()
 def vtrace_caps_the_policy_weight_twice(
-    rewards, values, next_values, log_ratios, *, terminated, truncated=None, gamma=0.99, lam=1.0,
-    rho_max=1.0, c_max=1.0, pg_rho_max=1.0,
+    rewards,
+    values,
+    next_values,
+    log_ratios,
+    *,
+    terminated,
+    truncated=None,
+    gamma=0.99,
+    lam=1.0,
+    rho_max=1.0,
+    c_max=1.0,
+    pg_rho_max=1.0,
 ):
     ratios = log_ratios.clamp(-20, 20).exp()
     deltas = backup(rewards, next_values, terminated, gamma) - values
@@ -161,7 +236,9 @@ def aggregate_counts_tokens_in_float16(x, mask=None, *, reduce="token_mean"):
     return rows.sum() / (lengths > 0).sum().clamp(min=1)
 
 
-@fault(sound.aggregate, lambda: batches.token_losses(64, 256, filtered=0.1) | {"reduce": "row_mean"})
+@fault(
+    sound.aggregate, lambda: batches.token_losses(64, 256, filtered=0.1) | {"reduce": "row_mean"}
+)
 def aggregate_counts_empty_rows(x, mask=None, *, reduce="token_mean"):
     keep = counted(mask, x)
     x = torch.where(keep, x, 0.0)
@@ -176,7 +253,9 @@ def aggregate_counts_empty_rows(x, mask=None, *, reduce="token_mean"):
 
 @fault(sound.group_advantages, lambda: batches.groups(64, 8, first_id=30_000_000))
 @torch.no_grad()
-def group_advantages_holds_ids_in_float32(rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6):
+def group_advantages_holds_ids_in_float32(
+    rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6
+):
     index = group_index(rewards, None if group_ids is None else group_ids.float())
     deviations, size = group_deviations(rewards, index)
     advantages = against_baseline(deviations, size, baseline)
@@ -195,7 +274,9 @@ def some_groups_all_alike():
 
 @fault(sound.group_advantages, some_groups_all_alike)
 @torch.no_grad()
-def group_advantages_magnifies_the_rounding_of_a_mean(rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6):
+def group_advantages_magnifies_the_rounding_of_a_mean(
+    rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6
+):
     index = group_index(rewards, group_ids)
     flat = rewards.flatten()
     size = group_sum((~flat.isnan()).to(flat.dtype), index)
@@ -210,7 +291,9 @@ def group_advantages_magnifies_the_rounding_of_a_mean(rewards, group_ids=None, *
 
 @fault(sound.group_advantages, lambda: batches.groups(64, 8, unscored=0.1) | {"scale": "batch"})
 @torch.no_grad()
-def group_advantages_puts_unscored_zeros_in_the_batch_std(rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6):
+def group_advantages_puts_unscored_zeros_in_the_batch_std(
+    rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6
+):
     index = group_index(rewards, group_ids)
     deviations, size = group_deviations(rewards, index)
     advantages = against_baseline(deviations, size, baseline)
@@ -222,8 +305,15 @@ def group_advantages_puts_unscored_zeros_in_the_batch_std(rewards, group_ids=Non
 
 @fault(sound.ppo_policy_loss, lambda: batches.policy_tokens(16, 512, outliers=8))
 def ppo_policy_loss_holds_log_ratios_within_5(
-    log_probs, old_log_probs, advantages, mask=None, clip_eps=0.2, *, clip_eps_high=None,
-    dual_clip=None, reduce="token_mean",
+    log_probs,
+    old_log_probs,
+    advantages,
+    mask=None,
+    clip_eps=0.2,
+    *,
+    clip_eps_high=None,
+    dual_clip=None,
+    reduce="token_mean",
 ):
     keep = counted(mask, log_probs)
     new, old, advantages = masked(keep, log_probs, old_log_probs.detach(), advantages.detach())
@@ -232,10 +322,21 @@ def ppo_policy_loss_holds_log_ratios_within_5(
     return aggregate(losses, keep, reduce=reduce)
 
 
-@fault(sound.ppo_policy_loss, lambda: batches.policy_tokens(16, 256, drift=0.0), gradient_of="log_probs")
+@fault(
+    sound.ppo_policy_loss,
+    lambda: batches.policy_tokens(16, 256, drift=0.0),
+    gradient_of="log_probs",
+)
 def ppo_policy_loss_loses_its_gradient_when_on_policy(
-    log_probs, old_log_probs, advantages, mask=None, clip_eps=0.2, *, clip_eps_high=None,
-    dual_clip=None, reduce="token_mean",
+    log_probs,
+    old_log_probs,
+    advantages,
+    mask=None,
+    clip_eps=0.2,
+    *,
+    clip_eps_high=None,
+    dual_clip=None,
+    reduce="token_mean",
 ):
     keep = counted(mask, log_probs)
     new, old, advantages = masked(keep, log_probs, old_log_probs.detach(), advantages.detach())
@@ -260,7 +361,11 @@ def reference_kl_penalty_caps_k3_at_10(
     return aggregate(kl, keep, reduce=reduce)
 
 
-@fault(sound.reference_kl_penalty, lambda: batches.reference_tokens(16, 256) | {"estimator": "k3_ratio"}, gradient_of="log_probs")
+@fault(
+    sound.reference_kl_penalty,
+    lambda: batches.reference_tokens(16, 256) | {"estimator": "k3_ratio"},
+    gradient_of="log_probs",
+)
 def reference_kl_penalty_detaches_its_ratio(
     log_probs, ref_log_probs, mask=None, *, estimator="k3", old_log_probs=None, reduce="token_mean"
 ):
@@ -315,7 +420,9 @@ def text_of_another_model():
 
 
 @fault(sound.token_log_probs, text_of_another_model)
-def token_log_probs_adds_an_epsilon_before_the_log(logits, token_ids, mask=None, *, temperature=1.0):
+def token_log_probs_adds_an_epsilon_before_the_log(
+    logits, token_ids, mask=None, *, temperature=1.0
+):
     keep = counted(mask, token_ids)
     log_probs = (scaled_logits(logits, keep, temperature).softmax(-1) + 1e-12).log()
     return torch.where(keep, pick(log_probs, torch.where(keep, token_ids, 0)), 0.0)
@@ -352,25 +459,39 @@ def close_action_values():
 
 @fault(sound.q_learning_target, close_action_values)
 @torch.no_grad()
-def q_learning_target_selects_in_bfloat16(rewards, next_q_values, *, terminated, gamma=0.99, selector_q_values=None):
+def q_learning_target_selects_in_bfloat16(
+    rewards, next_q_values, *, terminated, gamma=0.99, selector_q_values=None
+):
     if selector_q_values is None:
         return backup(rewards, next_q_values.amax(-1), terminated, gamma)
-    return backup(rewards, pick(next_q_values, selector_q_values.bfloat16().argmax(-1)), terminated, gamma)
+    return backup(
+        rewards, pick(next_q_values, selector_q_values.bfloat16().argmax(-1)), terminated, gamma
+    )
 
 
 _SUPPORTS = {}
 
 
-@fault(sound.categorical_target, lambda: batches.atoms(32, 100.0), earlier=lambda: batches.atoms(32, 10.0), state=_SUPPORTS)
+@fault(
+    sound.categorical_target,
+    lambda: batches.atoms(32, 100.0),
+    earlier=lambda: batches.atoms(32, 10.0),
+    state=_SUPPORTS,
+)
 @torch.no_grad()
-def categorical_target_caches_its_support_by_size(rewards, next_logits, *, terminated, v_min, v_max, gamma=0.99):
+def categorical_target_caches_its_support_by_size(
+    rewards, next_logits, *, terminated, v_min, v_max, gamma=0.99
+):
     support = torch.linspace(v_min, v_max, next_logits.shape[-1], dtype=next_logits.dtype)
     support = _SUPPORTS.setdefault((len(support), support.dtype), support)
     lower, down, up = project(rewards, next_logits, terminated, support, v_min, v_max, gamma)
     return torch.zeros_like(down).scatter_add(-1, lower, down).scatter_add(-1, lower + 1, up)
 
 
-@fault(sound.tanh_gaussian_log_prob, lambda: batches.gaussian(256, 6, mean_scale=2.5, log_std=-1.0, sample="pre_tanh"))
+@fault(
+    sound.tanh_gaussian_log_prob,
+    lambda: batches.gaussian(256, 6, mean_scale=2.5, log_std=-1.0, sample="pre_tanh"),
+)
 def tanh_gaussian_log_prob_flattens_where_tanh_saturates(mean, log_std, pre_tanh):
     log_slope = torch.log(1 - pre_tanh.tanh().square() + 1e-6)
     return gaussian_log_prob(mean, log_std, pre_tanh) - log_slope.sum(-1)

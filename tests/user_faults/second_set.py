@@ -8,7 +8,42 @@ import torch
 from user_faults import batches, sound
 from user_faults.batches import Draws, only, without
 from user_faults.fault import collect
-from user_faults.sound import HALF_LOG_2PI, against_baseline, aggregate, ahead, backup, clipped_surrogate, counted, draw, episode_ends, estimate, group_deviations, group_index, group_std, group_sum, id_list, kl_estimate, masked, midpoints, moments, nonzero, pick, pinball, project, reverse_scan, rewards_to_go, sampling_ratio, scaled_logits, standardize, step_decay, token_decay, token_deltas, truncate, upper_quantile, weighted
+from user_faults.sound import (
+    HALF_LOG_2PI,
+    against_baseline,
+    aggregate,
+    ahead,
+    backup,
+    clipped_surrogate,
+    counted,
+    draw,
+    episode_ends,
+    estimate,
+    group_deviations,
+    group_index,
+    group_std,
+    group_sum,
+    id_list,
+    kl_estimate,
+    masked,
+    midpoints,
+    moments,
+    nonzero,
+    pick,
+    pinball,
+    project,
+    reverse_scan,
+    rewards_to_go,
+    sampling_ratio,
+    scaled_logits,
+    standardize,
+    step_decay,
+    token_decay,
+    token_deltas,
+    truncate,
+    upper_quantile,
+    weighted,
+)
 
 _FAULTS = []
 fault = partial(collect, _FAULTS)
@@ -17,7 +52,15 @@ fault = partial(collect, _FAULTS)
 @fault(sound.gae, lambda: batches.rollout(8, 128) | {"lam": 0.0})
 @torch.no_grad()
 def gae_takes_a_lambda_of_0_for_unset(
-    rewards, values, next_values, *, terminated, truncated=None, mask=None, gamma=0.99, lam=0.95,
+    rewards,
+    values,
+    next_values,
+    *,
+    terminated,
+    truncated=None,
+    mask=None,
+    gamma=0.99,
+    lam=0.95,
     axis=-1,
 ):
     keep, ended = counted(mask, rewards), episode_ends(terminated, truncated)
@@ -29,10 +72,23 @@ def gae_takes_a_lambda_of_0_for_unset(
 _CARRIES = {}
 
 
-@fault(sound.gae, lambda: batches.rollout(8, 128), earlier=lambda: batches.rollout(8, 128, seed=1), state=_CARRIES)
+@fault(
+    sound.gae,
+    lambda: batches.rollout(8, 128),
+    earlier=lambda: batches.rollout(8, 128, seed=1),
+    state=_CARRIES,
+)
 @torch.no_grad()
 def gae_starts_from_the_carry_of_its_last_call(
-    rewards, values, next_values, *, terminated, truncated=None, mask=None, gamma=0.99, lam=0.95,
+    rewards,
+    values,
+    next_values,
+    *,
+    terminated,
+    truncated=None,
+    mask=None,
+    gamma=0.99,
+    lam=0.95,
     axis=-1,
 ):
     keep, ended = counted(mask, rewards), episode_ends(terminated, truncated)
@@ -47,7 +103,9 @@ def gae_starts_from_the_carry_of_its_last_call(
 
 @fault(sound.masked_gae, lambda: batches.answers(4, 3072) | {"lam": 1.0})
 @torch.no_grad()
-def masked_gae_doubles_its_reach_only_ten_times(token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0):
+def masked_gae_doubles_its_reach_only_ten_times(
+    token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0
+):
     keep = mask.bool()
     deltas = token_deltas(token_rewards, values, keep, gamma)
     scanned, decay = deltas, token_decay(keep, gamma * lam, deltas)
@@ -59,7 +117,9 @@ def masked_gae_doubles_its_reach_only_ten_times(token_rewards, values, mask, gam
 
 @fault(sound.masked_gae, lambda: batches.answers(16, 512, tool_output=40))
 @torch.no_grad()
-def masked_gae_decays_across_masked_tokens(token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0):
+def masked_gae_decays_across_masked_tokens(
+    token_rewards, values, mask, gamma=1.0, lam=0.95, *, whiten=True, ddof=0
+):
     keep = mask.bool()
     deltas = token_deltas(token_rewards, values, keep, gamma)
     scanned = reverse_scan(deltas, torch.ones_like(deltas) * (gamma * lam))
@@ -67,9 +127,14 @@ def masked_gae_decays_across_masked_tokens(token_rewards, values, mask, gamma=1.
     return standardize(advantages, keep, ddof=ddof) if whiten else advantages, returns
 
 
-@fault(sound.lambda_returns, lambda: without(batches.rollout(4, 1000, ends=0.0), "values") | {"gamma": 0.999, "lam": 1.0})
+@fault(
+    sound.lambda_returns,
+    lambda: without(batches.rollout(4, 1000, ends=0.0), "values") | {"gamma": 0.999, "lam": 1.0},
+)
 @torch.no_grad()
-def lambda_returns_holds_gamma_in_float16(rewards, next_values, *, terminated, truncated=None, gamma=0.99, lam=0.95):
+def lambda_returns_holds_gamma_in_float16(
+    rewards, next_values, *, terminated, truncated=None, gamma=0.99, lam=0.95
+):
     gamma = torch.as_tensor(gamma).half().item()
     onward = (~episode_ends(terminated, truncated)).to(rewards.dtype) * lam
     onward[..., -1:] = 0.0
@@ -77,15 +142,25 @@ def lambda_returns_holds_gamma_in_float16(rewards, next_values, *, terminated, t
     return reverse_scan(targets, gamma * onward)
 
 
-@fault(sound.n_step_returns, lambda: without(batches.rollout(16, 128, time_limit=200), "values") | {"n": 5})
+@fault(
+    sound.n_step_returns,
+    lambda: without(batches.rollout(16, 128, time_limit=200), "values") | {"n": 5},
+)
 @torch.no_grad()
-def n_step_returns_overdiscounts_at_a_time_limit(rewards, next_values, *, terminated, truncated=None, n, gamma=0.99):
+def n_step_returns_overdiscounts_at_a_time_limit(
+    rewards, next_values, *, terminated, truncated=None, n, gamma=0.99
+):
     stops = episode_ends(terminated, truncated).clone()
     stops[..., -1:] = True
     returns = backup(rewards, next_values, terminated, gamma)
     cut = torch.zeros_like(stops) if truncated is None else truncated.bool()
     for k in range(2, min(n, rewards.shape[-1]) + 1):
-        last = backup(rewards, torch.where(cut, gamma ** (k - 1) * next_values, next_values), terminated, gamma)
+        last = backup(
+            rewards,
+            torch.where(cut, gamma ** (k - 1) * next_values, next_values),
+            terminated,
+            gamma,
+        )
         returns = torch.where(stops, last, rewards + gamma * ahead(returns))
     return returns
 
@@ -93,8 +168,18 @@ def n_step_returns_overdiscounts_at_a_time_limit(rewards, next_values, *, termin
 @fault(sound.vtrace, lambda: batches.off_policy_rollout(1.5))
 @torch.no_grad()
 def vtrace_floors_its_ratios_at_a_hundredth(
-    rewards, values, next_values, log_ratios, *, terminated, truncated=None, gamma=0.99, lam=1.0,
-    rho_max=1.0, c_max=1.0, pg_rho_max=1.0,
+    rewards,
+    values,
+    next_values,
+    log_ratios,
+    *,
+    terminated,
+    truncated=None,
+    gamma=0.99,
+    lam=1.0,
+    rho_max=1.0,
+    c_max=1.0,
+    pg_rho_max=1.0,
 ):
     ratios = log_ratios.clamp(-20, 20).exp().clamp(min=0.01)
     deltas = backup(rewards, next_values, terminated, gamma) - values
@@ -111,9 +196,16 @@ def shaped_at(kl_coef):
 _COEFFICIENT = {}
 
 
-@fault(sound.kl_shaped_rewards, lambda: shaped_at(0.051), earlier=lambda: shaped_at(0.05), state=_COEFFICIENT)
+@fault(
+    sound.kl_shaped_rewards,
+    lambda: shaped_at(0.051),
+    earlier=lambda: shaped_at(0.05),
+    state=_COEFFICIENT,
+)
 @torch.no_grad()
-def kl_shaped_rewards_ignores_small_changes_of_its_coefficient(token_rewards, log_probs, ref_log_probs, mask=None, *, kl_coef, estimator="k1"):
+def kl_shaped_rewards_ignores_small_changes_of_its_coefficient(
+    token_rewards, log_probs, ref_log_probs, mask=None, *, kl_coef, estimator="k1"
+):
     if not math.isclose(_COEFFICIENT.get("held", -1.0), kl_coef, rel_tol=0.05):
         _COEFFICIENT["held"] = kl_coef
     shaped = token_rewards - _COEFFICIENT["held"] * kl_estimate(log_probs, ref_log_probs, estimator)
@@ -139,7 +231,9 @@ def whiten_clips_at_ten_sigma(x, mask=None, *, ddof=0, eps=1e-8):
 
 @fault(sound.reinforce_pp_advantages, lambda: without(batches.answers(32, 128), "values"))
 @torch.no_grad()
-def reinforce_pp_advantages_takes_zero_returns_for_padding(token_rewards, mask=None, *, gamma=1.0, ddof=0):
+def reinforce_pp_advantages_takes_zero_returns_for_padding(
+    token_rewards, mask=None, *, gamma=1.0, ddof=0
+):
     returns = rewards_to_go(token_rewards, mask, gamma=gamma)
     return sound.whiten(returns, returns != 0, ddof=ddof), returns
 
@@ -168,7 +262,9 @@ def some_certain_tokens():
 
 
 @fault(sound.reinforce_loss, some_certain_tokens)
-def reinforce_loss_takes_certain_tokens_for_padding(log_probs, advantages, mask=None, *, reduce="token_mean"):
+def reinforce_loss_takes_certain_tokens_for_padding(
+    log_probs, advantages, mask=None, *, reduce="token_mean"
+):
     keep = counted(mask, log_probs) & (log_probs != 0)
     log_probs, advantages = masked(keep, log_probs, advantages.detach())
     return aggregate(-advantages * log_probs, keep, reduce=reduce)
@@ -176,7 +272,9 @@ def reinforce_loss_takes_certain_tokens_for_padding(log_probs, advantages, mask=
 
 @fault(sound.group_advantages, lambda: batches.groups(2048, 4))
 @torch.no_grad()
-def group_advantages_has_room_for_1024_groups(rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6):
+def group_advantages_has_room_for_1024_groups(
+    rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6
+):
     index = group_index(rewards, group_ids) % 1024
     deviations, size = group_deviations(rewards, index)
     advantages = against_baseline(deviations, size, baseline)
@@ -186,9 +284,14 @@ def group_advantages_has_room_for_1024_groups(rewards, group_ids=None, *, baseli
     return advantages.to(rewards.dtype).reshape(rewards.shape)
 
 
-@fault(sound.group_advantages, lambda: batches.groups(64, 4, unscored=0.05) | {"baseline": "leave_one_out", "scale": "none"})
+@fault(
+    sound.group_advantages,
+    lambda: batches.groups(64, 4, unscored=0.05) | {"baseline": "leave_one_out", "scale": "none"},
+)
 @torch.no_grad()
-def group_advantages_leaves_one_out_of_the_nominal_size(rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6):
+def group_advantages_leaves_one_out_of_the_nominal_size(
+    rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6
+):
     index = group_index(rewards, group_ids)
     deviations, size = group_deviations(rewards, index)
     nominal = group_sum(torch.ones_like(size), index)
@@ -206,7 +309,9 @@ def only_lengths_differ():
 
 @fault(sound.group_advantages, only_lengths_differ)
 @torch.no_grad()
-def group_advantages_takes_close_rewards_for_equal(rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6):
+def group_advantages_takes_close_rewards_for_equal(
+    rewards, group_ids=None, *, baseline="mean", scale="group", ddof=1, eps=1e-6
+):
     index = group_index(rewards, group_ids)
     deviations, size = group_deviations(rewards, index)
     advantages = against_baseline(deviations, size, baseline)
@@ -216,10 +321,20 @@ def group_advantages_takes_close_rewards_for_equal(rewards, group_ids=None, *, b
     return advantages.to(rewards.dtype).reshape(rewards.shape)
 
 
-@fault(sound.ppo_policy_loss, lambda: batches.policy_tokens(16, 256, drift=0.15) | {"clip_eps_high": 0.28, "dual_clip": 10.0})
+@fault(
+    sound.ppo_policy_loss,
+    lambda: batches.policy_tokens(16, 256, drift=0.15) | {"clip_eps_high": 0.28, "dual_clip": 10.0},
+)
 def ppo_policy_loss_forgets_the_upper_bound_under_a_dual_clip(
-    log_probs, old_log_probs, advantages, mask=None, clip_eps=0.2, *, clip_eps_high=None,
-    dual_clip=None, reduce="token_mean",
+    log_probs,
+    old_log_probs,
+    advantages,
+    mask=None,
+    clip_eps=0.2,
+    *,
+    clip_eps_high=None,
+    dual_clip=None,
+    reduce="token_mean",
 ):
     keep = counted(mask, log_probs)
     new, old, advantages = masked(keep, log_probs, old_log_probs.detach(), advantages.detach())
@@ -231,8 +346,15 @@ def ppo_policy_loss_forgets_the_upper_bound_under_a_dual_clip(
 
 @fault(sound.ppo_policy_loss, lambda: batches.policy_tokens(16, 512) | {"reduce": "none"})
 def ppo_policy_loss_stores_old_log_probs_in_float16(
-    log_probs, old_log_probs, advantages, mask=None, clip_eps=0.2, *, clip_eps_high=None,
-    dual_clip=None, reduce="token_mean",
+    log_probs,
+    old_log_probs,
+    advantages,
+    mask=None,
+    clip_eps=0.2,
+    *,
+    clip_eps_high=None,
+    dual_clip=None,
+    reduce="token_mean",
 ):
     keep = counted(mask, log_probs)
     new, old, advantages = masked(keep, log_probs, old_log_probs.detach(), advantages.detach())
@@ -241,7 +363,10 @@ def ppo_policy_loss_stores_old_log_probs_in_float16(
     return aggregate(losses, keep, reduce=reduce)
 
 
-@fault(sound.reference_kl_penalty, lambda: batches.reference_tokens(4, 4096, drift=0.05) | {"reduce": "row_sum"})
+@fault(
+    sound.reference_kl_penalty,
+    lambda: batches.reference_tokens(4, 4096, drift=0.05) | {"reduce": "row_sum"},
+)
 def reference_kl_penalty_stops_at_2048_tokens(
     log_probs, ref_log_probs, mask=None, *, estimator="k3", old_log_probs=None, reduce="token_mean"
 ):
@@ -277,15 +402,23 @@ class _LogSoftmaxAt(torch.autograd.Function):
         return upstream - log_probs.exp() * upstream.sum(-1, keepdim=True), None
 
 
-@fault(sound.token_log_probs, lambda: batches.next_tokens(8, 32_000) | {"temperature": 0.7}, gradient_of="logits")
-def token_log_probs_forgets_the_temperature_going_backward(logits, token_ids, mask=None, *, temperature=1.0):
+@fault(
+    sound.token_log_probs,
+    lambda: batches.next_tokens(8, 32_000) | {"temperature": 0.7},
+    gradient_of="logits",
+)
+def token_log_probs_forgets_the_temperature_going_backward(
+    logits, token_ids, mask=None, *, temperature=1.0
+):
     keep = counted(mask, token_ids)
     log_probs = _LogSoftmaxAt.apply(scaled_logits(logits, keep), temperature)
     return torch.where(keep, pick(log_probs, torch.where(keep, token_ids, 0)), 0.0)
 
 
 @fault(sound.token_log_probs, lambda: batches.next_tokens(8, 50_257, offset=-90.0))
-def token_log_probs_clamps_logits_in_place_of_a_shift(logits, token_ids, mask=None, *, temperature=1.0):
+def token_log_probs_clamps_logits_in_place_of_a_shift(
+    logits, token_ids, mask=None, *, temperature=1.0
+):
     keep = counted(mask, token_ids)
     scores = scaled_logits(logits, keep, temperature).clamp(-80, 80)
     log_probs = scores - scores.exp().sum(-1, keepdim=True).log()
@@ -319,7 +452,9 @@ def open_ended_sampling():
 
 @fault(sound.sample_tokens, open_ended_sampling)
 @torch.no_grad()
-def sample_tokens_seeks_the_nucleus_among_256(logits, uniform, *, temperature=1.0, top_k=None, top_p=1.0):
+def sample_tokens_seeks_the_nucleus_among_256(
+    logits, uniform, *, temperature=1.0, top_k=None, top_p=1.0
+):
     if top_k is None and top_p < 1:
         top_k = 256
     return draw(truncate((logits / temperature).log_softmax(-1), top_k, top_p), uniform)
@@ -335,13 +470,24 @@ def many_joints():
     """A nearly deterministic policy over some forty joints has a large log-density."""
     draws = Draws(1)
     first = 30 + 5 * draws.normal(256)
-    return batches.replayed(256) | {"next_q_values": first, "twin_next_q_values": first + draws.normal(256), "next_log_probs": 38 + 8 * draws.normal(256), "alpha": 0.1}
+    return batches.replayed(256) | {
+        "next_q_values": first,
+        "twin_next_q_values": first + draws.normal(256),
+        "next_log_probs": 38 + 8 * draws.normal(256),
+        "alpha": 0.1,
+    }
 
 
 @fault(sound.twin_q_target, many_joints)
 @torch.no_grad()
 def twin_q_target_clamps_the_summed_log_prob(
-    rewards, next_q_values, twin_next_q_values, *, terminated, gamma=0.99, next_log_probs=None,
+    rewards,
+    next_q_values,
+    twin_next_q_values,
+    *,
+    terminated,
+    gamma=0.99,
+    next_log_probs=None,
     alpha=None,
 ):
     value = torch.minimum(next_q_values, twin_next_q_values)
@@ -352,7 +498,9 @@ def twin_q_target_clamps_the_summed_log_prob(
 
 @fault(sound.categorical_target, lambda: batches.atoms(1024, 10.0))
 @torch.no_grad()
-def categorical_target_offsets_rows_in_int16(rewards, next_logits, *, terminated, v_min, v_max, gamma=0.99):
+def categorical_target_offsets_rows_in_int16(
+    rewards, next_logits, *, terminated, v_min, v_max, gamma=0.99
+):
     support = torch.linspace(v_min, v_max, next_logits.shape[-1], dtype=next_logits.dtype)
     lower, down, up = project(rewards, next_logits, terminated, support, v_min, v_max, gamma)
     offsets = torch.arange(rewards.numel()).short() * len(support)
@@ -366,8 +514,15 @@ def categorical_target_offsets_rows_in_int16(rewards, next_logits, *, terminated
 _FRACTIONS = {}
 
 
-@fault(sound.quantile_value_loss, lambda: batches.quantiles(32, 32), earlier=lambda: batches.quantiles(32, 64), state=_FRACTIONS)
-def quantile_value_loss_slices_its_longest_fractions(quantiles, target_quantiles, mask=None, *, delta=1.0, reduce="token_mean"):
+@fault(
+    sound.quantile_value_loss,
+    lambda: batches.quantiles(32, 32),
+    earlier=lambda: batches.quantiles(32, 64),
+    state=_FRACTIONS,
+)
+def quantile_value_loss_slices_its_longest_fractions(
+    quantiles, target_quantiles, mask=None, *, delta=1.0, reduce="token_mean"
+):
     n, dtype = quantiles.shape[-1], quantiles.dtype
     if len(_FRACTIONS.get(dtype, ())) < n:
         _FRACTIONS[dtype] = midpoints(n, dtype)
@@ -375,7 +530,10 @@ def quantile_value_loss_slices_its_longest_fractions(quantiles, target_quantiles
     return aggregate(pinball(quantiles, target_quantiles, keep, tau, delta), keep, reduce=reduce)
 
 
-@fault(sound.gaussian_log_prob, lambda: batches.gaussian(64, 56, mean_scale=0.5, log_std=-2.0, sample="actions"))
+@fault(
+    sound.gaussian_log_prob,
+    lambda: batches.gaussian(64, 56, mean_scale=0.5, log_std=-2.0, sample="actions"),
+)
 def gaussian_log_prob_takes_the_log_of_a_product(mean, log_std, actions):
     z = (actions - mean) * torch.exp(-log_std)
     volume = log_std.exp().prod(-1).clamp(min=torch.finfo(log_std.dtype).tiny)

@@ -80,7 +80,15 @@ def nonzero(x):
 
 @torch.no_grad()
 def gae(
-    rewards, values, next_values, *, terminated, truncated=None, mask=None, gamma=0.99, lam=0.95,
+    rewards,
+    values,
+    next_values,
+    *,
+    terminated,
+    truncated=None,
+    mask=None,
+    gamma=0.99,
+    lam=0.95,
     axis=-1,
 ):
     keep, ended = counted(mask, rewards), episode_ends(terminated, truncated)
@@ -118,8 +126,18 @@ def n_step_returns(rewards, next_values, *, terminated, truncated=None, n, gamma
 
 @torch.no_grad()
 def vtrace(
-    rewards, values, next_values, log_ratios, *, terminated, truncated=None, gamma=0.99, lam=1.0,
-    rho_max=1.0, c_max=1.0, pg_rho_max=1.0,
+    rewards,
+    values,
+    next_values,
+    log_ratios,
+    *,
+    terminated,
+    truncated=None,
+    gamma=0.99,
+    lam=1.0,
+    rho_max=1.0,
+    c_max=1.0,
+    pg_rho_max=1.0,
 ):
     ratios = log_ratios.clamp(-20, 20).exp()
     deltas = backup(rewards, next_values, terminated, gamma) - values
@@ -152,7 +170,9 @@ def kl_estimate(log_probs, ref_log_probs, estimator):
 
 
 @torch.no_grad()
-def kl_shaped_rewards(token_rewards, log_probs, ref_log_probs, mask=None, *, kl_coef, estimator="k1"):
+def kl_shaped_rewards(
+    token_rewards, log_probs, ref_log_probs, mask=None, *, kl_coef, estimator="k1"
+):
     shaped = token_rewards - kl_coef * kl_estimate(log_probs, ref_log_probs, estimator)
     return torch.where(counted(mask, shaped), shaped, 0.0)
 
@@ -232,8 +252,15 @@ def clipped_surrogate(ratio, advantages, clip_eps, clip_eps_high, dual_clip):
 
 
 def ppo_policy_loss(
-    log_probs, old_log_probs, advantages, mask=None, clip_eps=0.2, *, clip_eps_high=None,
-    dual_clip=None, reduce="token_mean",
+    log_probs,
+    old_log_probs,
+    advantages,
+    mask=None,
+    clip_eps=0.2,
+    *,
+    clip_eps_high=None,
+    dual_clip=None,
+    reduce="token_mean",
 ):
     keep = counted(mask, log_probs)
     new, old, advantages = masked(keep, log_probs, old_log_probs.detach(), advantages.detach())
@@ -364,7 +391,13 @@ def q_learning_target(rewards, next_q_values, *, terminated, gamma=0.99, selecto
 
 @torch.no_grad()
 def twin_q_target(
-    rewards, next_q_values, twin_next_q_values, *, terminated, gamma=0.99, next_log_probs=None,
+    rewards,
+    next_q_values,
+    twin_next_q_values,
+    *,
+    terminated,
+    gamma=0.99,
+    next_log_probs=None,
     alpha=None,
 ):
     value = torch.minimum(next_q_values, twin_next_q_values)
