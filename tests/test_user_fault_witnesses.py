@@ -5,9 +5,10 @@ import torch
 from user_faults import FIRST_SET, SECOND_SET
 
 import rlnn_torch
+from rlnn_core.kernels import host_engine
 
 FAULTS = FIRST_SET + SECOND_SET
-# As shares of the largest entry of a result. One rounding of a float32 is 6e-8.
+# As shares of the largest entry of a float result. One rounding of a float32 is 6e-8.
 AGREES, DIFFERS = 2e-5, 1e-3
 
 
@@ -20,6 +21,12 @@ def _leave_no_state():
     yield
     for fault in FAULTS:
         fault.reset()
+
+
+@pytest.fixture(autouse=True)
+def _without_kernels(monkeypatch):
+    """Compiling them would take several times as long as all the rest."""
+    monkeypatch.setattr(host_engine, "catalogue", lambda: None)
 
 
 def reference(spec):
@@ -50,7 +57,8 @@ def distance(found, expected):
     for x, y in zip(found, expected, strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         assert x.isfinite().all(), "a fault must be silent"
-        gaps.append(float((x.double() - y.double()).abs().max() / y.double().abs().max()))
+        size = y.abs().max() if y.is_floating_point() else 1
+        gaps.append(float((x.double() - y.double()).abs().max() / size))
     return max(gaps)
 
 
