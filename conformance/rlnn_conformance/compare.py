@@ -47,10 +47,6 @@ def expect_close(
     _expect_within(what, "", case, got, expected, allowed)
 
 
-def expect_in_ball(what: str, case: Case, got: Table, ball: Ball) -> None:
-    _expect_within(what, "", case, got, ball.value, ball.radius)
-
-
 def expect_outputs(
     subject: Subject,
     case: Case,

@@ -25,7 +25,7 @@ def real_draws(check: Check, examples: int, seed: int) -> Iterator[Draw]:
         return
     more_small, more_large = _MORE_FOR_ONE_FUNCTION if subject.foreign else (1.0, 1.0)
     small = math.ceil(budget * _SMALL_PER_EXAMPLE * more_small * subject.spec.effort)
-    large = math.floor(budget * _LARGE_PER_EXAMPLE * more_large)
+    large = round(budget * _LARGE_PER_EXAMPLE * more_large)
     shapes = min(len(SMALL), math.ceil(examples / _EXAMPLES_PER_SHAPE))
     sizes = sorted(number % shapes for number in range(small))
     sizes += [len(SMALL) + number % len(LARGE) for number in reversed(range(large))]

@@ -9,6 +9,8 @@ from rlnn_conformance.subject import Subject
 from rlnn_conformance.violation import Violation
 from rlnn_core import BaseEngine, TensorData
 
+_LARGEST_FLOAT16 = float(np.finfo(np.float16).max)
+
 
 def _halves(engine: BaseEngine) -> list[str]:
     return [name for name in ("bfloat16", "float16") if hasattr(engine.xp, name)]
@@ -50,12 +52,14 @@ def dtype_and_device_are_kept(subject: Subject, draw: Draw) -> None:
     _expect_dtypes(subject, subject.draw(draw, (3, 3)), "float32", "float32")
 
 
-@promise(share=0.2, when=lambda spec: spec.floats, foreign="advised", lacks=_no_halves)
+@promise(share=0.2, real=0.2, when=lambda spec: spec.floats, foreign="advised", lacks=_no_halves)
 def half_precision_is_widened(subject: Subject, draw: Draw) -> None:
     """bfloat16 and float16 are computed in float32, and match the oracle on those same inputs."""
-    case, dtype = subject.draw(draw, (3, 3)), draw.choice(*_halves(subject.engine))
+    case = subject.draw(draw) if draw.real else subject.draw(draw, (3, 3))
+    dtype = draw.choice(*_halves(subject.engine))
     for name, x in floats_of(case).items():
-        case[name] = subject.read([subject.array(x, dtype)])[0].astype(float)
+        fitting = np.where(np.isinf(x), x, np.clip(x, -_LARGEST_FLOAT16, _LARGEST_FLOAT16))
+        case[name] = subject.read([subject.array(fitting, dtype)])[0].astype(float)
     _expect_dtypes(subject, case, dtype, "float32")
 
 

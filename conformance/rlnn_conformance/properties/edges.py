@@ -68,7 +68,7 @@ def _extremes(subject: Subject, draw: Draw) -> list[Case]:
     return [{**case, name: case[name] + jump * spots} for jump in (100.0, -100.0)]
 
 
-@promise(share=0.5, needs="mask", any_formula=True)
+@promise(share=0.5, real=0.2, needs="mask", any_formula=True)
 def masked_values_change_nothing(subject: Subject, draw: Draw) -> None:
     """No value at a masked position changes an output: not even NaN, inf or a stray id."""
     case = subject.draw_masked(draw)

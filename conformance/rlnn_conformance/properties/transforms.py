@@ -9,9 +9,12 @@ import numpy as np
 from rlnn_conformance.check import promise, without_member
 from rlnn_conformance.compare import draw_weights, expect_gradient, expect_outputs
 from rlnn_conformance.oracle.tables import Table
+from rlnn_conformance.real_draw import SIZES, RealDraw
 from rlnn_conformance.strategies import Case, Draw, arrays_of
 from rlnn_conformance.subject import Subject
 from rlnn_core.arrays import Array
+
+_ROUND_SIZE = [size.steps for size in SIZES].index((16, 4096))
 
 
 def _of_arrays(subject: Subject, case: Case) -> Callable[..., list[Array]]:
@@ -26,10 +29,18 @@ def _another(x: Table) -> Table:
     return np.roll(x, 1) if x.dtype == bool else np.asarray(x / 2) if x.dtype.kind == "f" else x
 
 
+def _worth_compiling(subject: Subject, draw: Draw) -> Case:
+    """Compilers treat long scans and sums in ways of their own, so those get a real size."""
+    if not subject.spec.traits & {"scan", "reduce"}:
+        return subject.draw(draw, (3, 5))
+    draw.cases.append(case := subject.draw(RealDraw(draw.below(2**30), _ROUND_SIZE, "ordinary")))
+    return case
+
+
 @promise(share=0.01, shrinks=False, foreign="never", lacks=without_member("compile"))
 def compiled_equals_eager(subject: Subject, draw: Draw) -> None:
     """It compiles as one whole graph, and gives the same outputs and gradients."""
-    case, engine = subject.draw(draw, (3, 5)), subject.engine
+    case, engine = _worth_compiling(subject, draw), subject.engine
     names, plain = list(arrays_of(case)), _of_arrays(subject, case)
     weights = draw_weights(subject, case, draw)
     name = next(iter(subject.spec.variables), None) if engine.overrides("value_and_grad") else None
