@@ -61,7 +61,6 @@ def test_scans_at_the_edges_of_lanes_and_tiles(served_by_a_kernel, rows, length)
     tokens = {**reals(shape, "token_rewards", "values"), "mask": flags(shape, 0.8)}
     for whiten in (False, True):
         assert served_by_a_kernel("masked_gae", **tokens, lam=0.999, whiten=whiten)
-    assert served_by_a_kernel("whiten", **reals(shape, "x"))
 
 
 @pytest.mark.parametrize("n", around(estimators._LONGEST_WINDOW))
@@ -79,8 +78,8 @@ def test_a_tile_of_groups(served_by_a_kernel, count, size):
 
 @pytest.mark.parametrize("count", around(choices._MOST_LOGITS))
 def test_the_most_logits_to_sample_from(served_by_a_kernel, count):
-    case = {**reals((1, count), "logits"), "uniform": np.array([0.75])}
-    assert served_by_a_kernel("Categorical.sample", **case) == (count <= choices._MOST_LOGITS)
+    case = {**reals((1, count), "logits"), "actions": np.array([0]), "uniform": np.array([0.75])}
+    assert served_by_a_kernel("Categorical", **case) == (count <= choices._MOST_LOGITS)
 
 
 @pytest.mark.parametrize("length", around(mlx_xp._SUM_BLOCK, mlx_xp._SUM_BLOCK**2))

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from rlnn_conformance.oracle import returns as oracle
 from rlnn_conformance.spec import Spec, traits
 from rlnn_conformance.specs.adapters import on_trajectory
@@ -11,6 +13,7 @@ from rlnn_conformance.strategies import Case, Draw, without
 
 _OVER_STEPS = traits("mask", "episodes", "scan", "empty")
 _OVER_TOKENS = traits("mask", "scan", "empty")
+_MOST_LOG_GROWTH = 20.0
 
 
 def _steps(draw: Draw, *names: str) -> Case:
@@ -24,10 +27,15 @@ def _n_step(draw: Draw, *more: str) -> Case:
 
 
 def _vtrace(draw: Draw) -> Case:
-    return {
+    case = {
         **_steps(draw, "rewards", "values", "next_values", "log_ratios"),
         **draw.options(lam=DISCOUNTS, rho_max=(1.5,), c_max=(0.75,), pg_rho_max=(2.0,)),
     }
+    # Traces above 1 compound, and over a long episode the right answer would leave float32.
+    traces = np.cumsum(np.minimum(case["log_ratios"], np.log(case.get("c_max", 1.0))), axis=-1)
+    if (traces - np.minimum.accumulate(np.minimum(traces, 0), axis=-1) > _MOST_LOG_GROWTH).any():
+        case["log_ratios"] = -np.abs(case["log_ratios"])
+    return case
 
 
 def _tokens(draw: Draw, **options: Any) -> Case:
