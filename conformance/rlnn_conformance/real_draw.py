@@ -33,19 +33,20 @@ def single(x: Any) -> Table:
 class RealDraw(Draw):
     """Choices and settings come from one stream and the arrays' contents from another.
 
-    So a draw of the same `seed` and another `variant` makes the same call with other values.
+    So a draw of the same `seed` and another `variant` makes the same call with other values, and
+    one with a `drift` makes it with each setting moved by that share, as a schedule would.
     """
 
     real = True
 
     def __init__(
-        self, seed: int, size: int, kind: str, wide_ids: int = 0, variant: int = 0
+        self, seed: int, size: int, kind: str, wide_ids: int = 0, variant: int = 0, drift: float = 0
     ) -> None:
         super().__init__()
         self.history = ["real", seed, size, kind, wide_ids]
         self.size, self.kind, self.wide_ids = SIZES[size], kind, bool(wide_ids)
         self.shapes = self._own_shapes = (self.size.steps,)
-        self._identity = seed, size, kind, wide_ids
+        self._identity, self._drift = (seed, size, kind, wide_ids), drift
         self._plan, self.rng = (
             np.random.default_rng(seed),
             np.random.default_rng([seed, variant, 1]),
@@ -54,8 +55,8 @@ class RealDraw(Draw):
         self.unbroken = self._plan.random() < (0.85 if self.size.steps[-1] > 1000 else 0.25)
         """Whether episodes run on, and credit reaches far back, as only long rows can show."""
 
-    def with_other_values(self) -> "RealDraw":
-        other = RealDraw(*self._identity, variant=1)
+    def with_other_values(self, drift: float = 0) -> "RealDraw":
+        other = RealDraw(*self._identity, variant=1, drift=drift)
         other.cases = self.cases
         return other
 
@@ -87,8 +88,10 @@ class RealDraw(Draw):
             return self.shape(), min(self.size.vocabulary, 300)
         return self.size.tokens, self.size.vocabulary
 
-    def with_width(self, usual: int) -> tuple[Shape, int]:
-        return self.shape(most=300), min(self.size.vocabulary, 51)
+    def with_width(self, usual: int, *, paired: bool = False) -> tuple[Shape, int]:
+        if self.size.steps[0] < 1000:
+            return self.shape(most=120), min(self.size.vocabulary, 51)
+        return self.shape(most=2100), min(self.size.vocabulary, 8 if paired else 51)
 
     def integers(self, shape: Shape, count: int) -> Table:
         return np.asarray(self.rng.integers(count, size=shape))
@@ -117,7 +120,9 @@ class RealDraw(Draw):
         rng, usual = self.rng, self.rng.exponential(1.5, shape)
         kind = self.choice("usual", "confident", "unlikely", "outliers", "summed", "densities")
         if kind == "confident":
-            usual = np.where(rng.random(shape) < 0.8, 10 ** rng.uniform(-7, -1, shape), usual)
+            slight = 10 ** rng.uniform(-8, -1, shape)
+            # Below 1e-7, a float32 softmax gives exactly 0.
+            usual = np.where(rng.random(shape) < 0.8, slight * (slight > 1e-7), usual)
         elif kind == "unlikely":
             usual = rng.uniform(0, 60, shape)
         elif kind == "outliers":
@@ -209,6 +214,8 @@ class RealDraw(Draw):
             picked = SETTINGS[name](self._plan)
         elif name == "weights" and isinstance(picked, tuple) and sum(picked) != 1:
             picked = tuple(self.choice(1, 1, -1) * decades(self._plan, -3, 2) for _ in picked)
+        if self._drift and isinstance(picked, float):
+            picked -= self._drift * (picked - (picked > 1))  # It stays on its side of 1.
         return picked  # type: ignore[no-any-return]
 
     def options(self, **choices: Sequence[Any]) -> Case:

@@ -67,8 +67,11 @@ class Draw(ABC):
         """A shape of tokens, and the number of logits for each."""
         return self.shape(), CHOICES
 
-    def with_width(self, usual: int) -> tuple[Shape, int]:
-        """A shape, and a number of atoms, quantiles or actions for each position."""
+    def with_width(self, usual: int, *, paired: bool = False) -> tuple[Shape, int]:
+        """A shape, and a number of atoms, quantiles or actions for each position.
+
+        If they are `paired`, the work grows with the square of that number.
+        """
         return self.shape(), usual
 
     def integers(self, shape: Shape, count: int) -> Table:

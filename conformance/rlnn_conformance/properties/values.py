@@ -19,6 +19,9 @@ def values_match_oracle(subject: Subject, draw: Draw) -> None:
     case = subject.draw(draw)
     if isinstance(draw, RealDraw) and draw.size in SMALL and draw.below(3) == 0:
         _expect_no_memory(subject, case, subject.draw(draw.with_other_values()))
+        if draw.below(2) == 0:
+            later = subject.draw(draw.with_other_values(drift=draw.choice(0.002, 0.02)))
+            expect_outputs(subject, later, subject.run(later), how=" once its settings have moved")
     else:
         expect_outputs(subject, case, subject.run(case))
 

@@ -51,7 +51,7 @@ def _categorical(draw: Draw) -> Case:
 
 
 def _quantiles(draw: Draw) -> Case:
-    shape, count = draw.with_width(CHOICES)
+    shape, count = draw.with_width(CHOICES, paired=True)
     return {
         "quantiles": draw.reals((*shape, count)),
         "target_quantiles": draw.reals((*shape, count * 2 // 3)),
