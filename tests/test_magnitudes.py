@@ -75,6 +75,19 @@ def test_numpy_and_its_kernels(dtype):
         assert_close(half[0] / size * 2, scaled - scaled.mean(), dtype)
 
 
+@pytest.mark.parametrize("ids", [None, np.zeros(4096, int)])
+@pytest.mark.parametrize("scale", ["none", "batch"])
+def test_an_outlier_costs_the_rest_of_its_group_no_digits(ids, scale):
+    rewards = np.random.default_rng(0).standard_normal(4096, "f")
+    rewards[:2] = 1e6, -1e6
+    exact = rewards.astype("d")
+    exact = (exact - exact.mean()) / (exact.std(ddof=1) if scale == "batch" else 1)
+    got = rlnn_core.group_advantages(
+        rewards if ids is not None else rewards[None], ids, scale=scale
+    )
+    assert np.abs(got.ravel() - exact)[2:].max() < 1e-4 * np.abs(exact[2:]).max()
+
+
 def test_the_kernels_square_of_a_sum_does_not_overflow():
     rewards = np.append(0.0, np.full(99, 1e153))[None]
     np.testing.assert_allclose(rlnn_core.group_advantages(rewards), [[-9.9] + [0.1] * 99])

@@ -48,7 +48,7 @@ def _compare(
         # Taking off one member first is exact for equal rewards, whose mean could round.
         for member in range(1, size):
             for row in range(rows):
-                gap = np.float64(table[index(member * _ROWS + row)] - table[index(row)])
+                gap = np.float64(table[index(member * _ROWS + row)]) - np.float64(table[index(row)])
                 means[index(row)] += gap
                 scales[index(row)] += gap * gap
         for each in range(rows):
@@ -59,13 +59,10 @@ def _compare(
             bad |= is_stray(real(squares)) | is_stray(real(scales[index(each)]))
         for each in range(rows):
             start = index(first + each * size)
-            anchor, mean, scale = (
-                rewards[start],
-                real(means[index(each)]),
-                real(scales[index(each)]),
-            )
+            # That member may be an outlier, so the mean is taken off whole, and then its rounding.
+            anchor, offset = np.float64(rewards[start]), means[index(each)]
+            mean, scale = real(anchor + offset), real(scales[index(each)])
+            rest = real(anchor - np.float64(mean) + offset)
             for member in range(size):
-                out[start + index(member)] = (
-                    rewards[start + index(member)] - anchor - mean
-                ) * scale
+                out[start + index(member)] = (rewards[start + index(member)] - mean - rest) * scale
     return not bad

@@ -97,8 +97,11 @@ def centre(xp: Any, groups: Groups, rewards: Array) -> Centred:
     size = groups.total(xp.astype(scored, rewards.dtype))
     halves = 0.5 * rewards  # Their differences cannot overflow.
     # Taking off one member first is exact for equal rewards, whose mean could round.
-    shifted = xp.where(scored, halves - groups.member(halves, scored), 0.0)
+    member, count = groups.member(halves, scored), never_zero(xp, size)
+    rough_mean = member + groups.total(xp.where(scored, halves - member, 0.0) / count)
+    # That member may be an outlier, whose size would cost the others their last digits.
+    shifted = xp.where(scored, halves - rough_mean, 0.0)
     gain = gain_for(xp, groups.reach(xp.abs(shifted)))
     shifted = shifted * gain
-    deviations = xp.where(scored, shifted - groups.total(shifted) / never_zero(xp, size), 0.0)
+    deviations = xp.where(scored, shifted - groups.total(shifted) / count, 0.0)
     return Centred(rewards, scored, size, deviations, 0.5 * gain)

@@ -103,8 +103,16 @@ MUTANTS = (
         "a constant group's mean rounds",
         "variance-rounding",
         "grouping:centre",
-        "halves - groups.member(halves, scored)",
+        "halves - rough_mean",
         "halves",
+        "group_advantages",
+    ),
+    Mutant(
+        "a group is centred on an outlier",
+        "variance-rounding",
+        "grouping:centre",
+        "halves - rough_mean",
+        "halves - member",
         "group_advantages",
     ),
     Mutant(

@@ -22,9 +22,10 @@ class _Groups:
         self.scored = ~np.isnan(rewards.value)
         self.rewards = where(self.scored, rewards, 0.0)
         self.sizes = self._total(rewards.beside(1.0 * self.scored)).value
-        most, least = np.full((2, self._labels.size), math.nan)
-        np.fmax.at(most, self._labels, rewards.value)
-        np.fmin.at(least, self._labels, rewards.value)
+        # Not fmax, which lets through the signalling NaN that MLX makes of a float16 one.
+        most, least = np.full(self._labels.size, -math.inf), np.full(self._labels.size, math.inf)
+        np.maximum.at(most, self._labels[self.scored], rewards.value[self.scored])
+        np.minimum.at(least, self._labels[self.scored], rewards.value[self.scored])
         self.varied = self.scored & (most > least)[self._labels]
 
     def _total(self, x: Ball) -> Ball:
