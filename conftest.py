@@ -21,7 +21,9 @@ CACHE = Path(os.environ.get("RLNN_TEST_CACHE") or ROOT / ".cache").resolve()
 
 def numba_cache():
     """numba notices a change to a kernel's own file, but not to the helpers that it inlines."""
-    sources = b"".join(x.read_bytes() for x in sorted(ROOT.glob("rlnn_core/kernels/*.py")))
+    sources = b"".join(
+        x.read_bytes() for x in sorted(ROOT.glob("rlnn_core/engine/cpu_kernels/*.py"))
+    )
     return CACHE / "numba" / hashlib.sha256(sources).hexdigest()[:16]
 
 

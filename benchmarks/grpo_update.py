@@ -19,7 +19,7 @@ from commands import DEVICE, environment
 from timing import ratio
 
 from rlnn_core.config import load_toml_config
-from rlnn_core.text.answers import same_number
+from rlnn_core.language.rewards.answers import same_number
 
 CONFIG = load_toml_config(Path(__file__).parent.parent / "examples/grpo_addition.toml")
 SUMS = np.random.default_rng(0).integers([10, 1], [100, 10], (64, 2)).tolist()

@@ -1,7 +1,7 @@
 import pytest
 
 from rlnn_conformance import parametrize_with_checks
-from rlnn_conformance.runner import DEFAULT_EXAMPLES
+from rlnn_conformance.running.runner import DEFAULT_EXAMPLES
 from rlnn_core import RlnnError
 
 SHIPPED = ["numpy", "torch", "jax", "mlx"]

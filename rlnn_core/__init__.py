@@ -3,18 +3,21 @@
 import typing as _typing
 
 from rlnn_core.api import *
-from rlnn_core.engine import BaseEngine, Engine
-from rlnn_core.networks.protocols import (
+from rlnn_core.control.networks.protocols import (
     ActorCritic,
     ContinuousQFunction,
     DeterministicPolicy,
     QFunction,
     StochasticPolicy,
 )
+from rlnn_core.engine import BaseEngine, Engine
+from rlnn_core.engine.registry import installed_backends, load_backend, register_backend
+from rlnn_core.moved import keep_old_names_importable as _keep_old_names_importable
 from rlnn_core.on_demand import module_hooks as _module_hooks
 from rlnn_core.protocols import EntropyTuner
-from rlnn_core.registry import installed_backends, load_backend, register_backend
-from rlnn_core.runtime import Optimizer, Runtime
+from rlnn_core.runtime.contract import Optimizer, Runtime
+
+_keep_old_names_importable()
 
 if _typing.TYPE_CHECKING:
     from rlnn_core.learner_api import *

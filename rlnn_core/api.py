@@ -1,8 +1,10 @@
 """The names that `rlnn_core` and every backend export alike."""
 
+from rlnn_core.arguments.value_checks import checked
 from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
-from rlnn_core.data.rollout import Rollout, Transitions
+from rlnn_core.control.experience.rollout import Rollout, Transitions
+from rlnn_core.control.networks.protocols import Evaluation, PPOStepConfig, Sample, TDStep
 from rlnn_core.errors import (
     ArgumentTypeError,
     ArgumentValueError,
@@ -23,7 +25,7 @@ from rlnn_core.errors import (
     TracingError,
     WorkerError,
 )
-from rlnn_core.lm.protocols import Completions, LanguageModel, Sampler, Sampling, Tokenizer
+from rlnn_core.language.protocols import Completions, LanguageModel, Sampler, Sampling, Tokenizer
 from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss, td3_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.bleu import bleu
@@ -73,14 +75,12 @@ from rlnn_core.maths.tokens import completion_mask, position_ids, response_logp_
 from rlnn_core.maths.value_losses import clipped_value_loss, huber_value_loss, squared_value_loss
 from rlnn_core.maths.vtrace import vtrace
 from rlnn_core.maths.whitening import whiten
-from rlnn_core.memory.protocols import MemoryCritic, MemoryModel, TurnMarkers, TurnTokenizer
-from rlnn_core.networks.protocols import Evaluation, PPOStepConfig, Sample, TDStep
+from rlnn_core.memory_rl.protocols import MemoryCritic, MemoryModel, TurnMarkers, TurnTokenizer
 from rlnn_core.presets import Preset, preset
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
 from rlnn_core.records import Estimate, Loss, Trajectory
-from rlnn_core.runtime import Adam
+from rlnn_core.runtime.contract import Adam
 from rlnn_core.tensor_data import TensorData
-from rlnn_core.value_checks import checked
 
 __all__ = [
     "CISPO",

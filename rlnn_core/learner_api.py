@@ -1,12 +1,12 @@
 """The learners' settings and memory RL's reward, which every package loads only on demand."""
 
+from rlnn_core.config.control import DQNConfig, PPOConfig, SACConfig, TD3Config
 from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.config.memory_reward import MemoryRewardConfig
 from rlnn_core.config.mrl import MemoryModelConfig, MRLConfig, MRLStage
 from rlnn_core.config.token_ppo import TokenPPOConfig
-from rlnn_core.learners.configs import DQNConfig, PPOConfig, SACConfig, TD3Config
-from rlnn_core.memory.reward import MemoryReward, RewardMode, RewardTerms
+from rlnn_core.memory_rl.reward import MemoryReward, RewardMode, RewardTerms
 
 __all__ = [
     "DQNConfig",

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.errors import ArgumentValueError, suggestion
 from rlnn_core.maths.surrogates import RatioClip
 

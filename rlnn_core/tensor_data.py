@@ -11,8 +11,8 @@ import numpy as np
 import numpy.typing as npt
 
 from rlnn_core.arrays import HostArray
+from rlnn_core.engine.registry import engine_of, load_backend
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, TracingError
-from rlnn_core.registry import engine_of, load_backend
 
 _REAL_KINDS = "biuf"
 

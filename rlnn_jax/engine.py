@@ -10,18 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rlnn_core.arguments.value_checks import SWITCH
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
+from rlnn_core.engine.registry import register_backend
+from rlnn_core.engine.vocabulary_slices import Head
 from rlnn_core.errors import ArgumentValueError, require_extra
-from rlnn_core.kernels.host_engine import HostKernelEngine
-from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
-from rlnn_core.registry import register_backend
-from rlnn_core.runtime import Runtime
-from rlnn_core.tiles import Head
-from rlnn_core.value_checks import SWITCH
+from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+from rlnn_core.runtime.contract import Runtime
 from rlnn_jax import xp as jax_xp
-from rlnn_jax.custom_call import traced_gae
-from rlnn_jax.scans import native_reverse_scan
-from rlnn_jax.vocabulary import linear_scores
+from rlnn_jax.kernels.custom_call import traced_gae
+from rlnn_jax.kernels.scans import native_reverse_scan
+from rlnn_jax.kernels.vocabulary import linear_scores
 
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
@@ -82,7 +82,7 @@ class JaxEngine(HostKernelEngine):
 
     def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
         require_extra("jax-llm", "flax", "safetensors")
-        from rlnn_jax.language_model import load
+        from rlnn_jax.language.model import load
 
         return load(folder, options, device)
 

@@ -13,7 +13,7 @@ from flax import nnx
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor, rounding_factor
+from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.variables import named, placed_like
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.runtime import Adam, Forward, require_module
+from rlnn_core.runtime.contract import Adam, Forward, require_module
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.layer import Layer
 from rlnn_jax.optimizer import JaxOptimizer

@@ -9,15 +9,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from rlnn_core import tiles
 from rlnn_core.arrays import HostArray, Kind
+from rlnn_core.engine import vocabulary_slices
+from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
+from rlnn_core.engine.registry import register_backend
 from rlnn_core.errors import require_extra
-from rlnn_core.kernels.host_engine import HostKernelEngine
-from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
-from rlnn_core.registry import register_backend
-from rlnn_core.runtime import Runtime
+from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+from rlnn_core.runtime.contract import Runtime
 from rlnn_mlx import xp as mlx_xp
-from rlnn_mlx.vocabulary import linear_scores
+from rlnn_mlx.kernels.vocabulary import linear_scores
 
 
 class MlxEngine(HostKernelEngine):
@@ -78,7 +78,7 @@ class MlxEngine(HostKernelEngine):
 
     def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
         require_extra("mlx-llm", "mlx_lm")
-        from rlnn_mlx.language_model import load
+        from rlnn_mlx.language.model import load
 
         return load(folder, options, device)
 
@@ -120,10 +120,10 @@ class MlxEngine(HostKernelEngine):
         return mx.addmm(bias, x, weight.T)
 
     def linear_scores(
-        self, head: tiles.Head, counted: mx.array | None, entropy: bool, frozen: bool
+        self, head: vocabulary_slices.Head, counted: mx.array | None, entropy: bool, frozen: bool
     ) -> tuple[mx.array, mx.array]:
         known = counted if counted is not None and self.is_concrete(counted) else None
-        budget = tiles.CPU_TILE if _on_cpu() else tiles.ACCELERATOR_TILE
+        budget = vocabulary_slices.CPU_TILE if _on_cpu() else vocabulary_slices.ACCELERATOR_TILE
         return linear_scores(head, known, entropy, budget, frozen)
 
     def conv2d(self, images: mx.array, weight: mx.array, bias: mx.array, stride: int) -> mx.array:

@@ -1,6 +1,8 @@
 """The learners, bound to MLX."""
 
-from rlnn_core.learners import dqn, graph_learner, grpo, mrl, ppo, sac, td3, token_ppo
+from rlnn_core.control import dqn, ppo, sac, td3
+from rlnn_core.language import graph_learner, grpo, token_ppo
+from rlnn_core.memory_rl import mrl
 from rlnn_mlx.engine import ENGINE
 
 

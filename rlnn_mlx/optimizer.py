@@ -15,7 +15,7 @@ from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor, rounding_factor
+from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_mlx.engine import ENGINE
 
 

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten, tree_map
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.runtime import Adam, Forward, require_module
+from rlnn_core.runtime.contract import Adam, Forward, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
 from rlnn_mlx.layer import Layer

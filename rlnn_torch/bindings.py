@@ -9,8 +9,8 @@ from rlnn_core.blocks import (
     policy_losses,
     value_losses,
 )
-from rlnn_core.memory.factories import MemoryFactories
-from rlnn_core.networks import actor_critic, actors, critics, factories
+from rlnn_core.control.networks import actor_critic, actors, critics, factories
+from rlnn_core.memory_rl.factories import MemoryFactories
 from rlnn_torch.engine import ENGINE
 
 

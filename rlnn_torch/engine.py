@@ -10,20 +10,20 @@ import torch
 from torch.autograd import forward_ad
 from torch.nn import functional
 
+from rlnn_core.arguments.value_checks import SWITCH
 from rlnn_core.arrays import HostArray, Kind
+from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
+from rlnn_core.engine.registry import register_backend
+from rlnn_core.engine.vocabulary_slices import Head
 from rlnn_core.errors import BackendError, require_extra
-from rlnn_core.kernels.host_engine import HostKernelEngine
-from rlnn_core.lm.protocols import LoadOptions, PretrainedModel
-from rlnn_core.registry import register_backend
-from rlnn_core.runtime import Runtime
-from rlnn_core.tiles import Head
+from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+from rlnn_core.runtime.contract import Runtime
 from rlnn_core.trees import map_leaves
-from rlnn_core.value_checks import SWITCH
 from rlnn_torch import xp as torch_xp
-from rlnn_torch.accelerated import INTERPRETED, has_memory, is_transformed, triton_kernels
-from rlnn_torch.kernels import gae_by_address
-from rlnn_torch.operators import register_scan_operator
-from rlnn_torch.vocabulary import linear_scores
+from rlnn_torch.kernels.availability import INTERPRETED, has_memory, is_transformed, triton_kernels
+from rlnn_torch.kernels.cpu import gae_by_address
+from rlnn_torch.kernels.operators import register_scan_operator
+from rlnn_torch.kernels.vocabulary import linear_scores
 
 _view = torch.Tensor.numpy
 
@@ -89,7 +89,7 @@ class TorchEngine(HostKernelEngine):
 
     def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
         require_extra("torch-llm", "transformers", "peft")
-        from rlnn_torch.language_model import load
+        from rlnn_torch.language.model import load
 
         return load(folder, options, device)
 

@@ -13,7 +13,7 @@ import torch
 from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
-from rlnn_core.runtime import CLIP_EPS, Adam, rate_factor
+from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor
 from rlnn_torch.engine import ENGINE, detached
 from rlnn_torch.ranks import add_up
 

@@ -4,12 +4,12 @@ from rlnn_core.errors import require_extra as _require_extra
 
 _require_extra("conformance", "hypothesis")
 
-from rlnn_conformance.backend_checks import check_backend
-from rlnn_conformance.function_checks import check_function
-from rlnn_conformance.network_checks import check_network
-from rlnn_conformance.pytest_checks import parametrize_with_checks
-from rlnn_conformance.replay import reproduce
-from rlnn_conformance.report import Finding, Report, Result
+from rlnn_conformance.foreign.function_checks import check_function
+from rlnn_conformance.running.backend_checks import check_backend
+from rlnn_conformance.running.network_checks import check_network
+from rlnn_conformance.running.pytest_checks import parametrize_with_checks
+from rlnn_conformance.running.replay import reproduce
+from rlnn_conformance.running.report import Finding, Report, Result
 
 __all__ = [
     "Finding",

@@ -1,15 +1,15 @@
 """rlnn's own classes before a backend binds them, by name."""
 
-from rlnn_core.blocks.bound import Bound
+from rlnn_core.arguments.binding import Bound
 from rlnn_core.blocks.coefficients import DoublingKL, ProportionalKL, SteppedEntropy
 from rlnn_core.blocks.entropy_tuner import EntropyTuner
 from rlnn_core.blocks.estimators import GAE, NStep, ReinforcePlusPlus, ReMax, TokenGAE, VTrace
 from rlnn_core.blocks.group_estimator import GroupAdvantage
 from rlnn_core.blocks.policy_losses import ClippedPolicyLoss, SurrogateLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss, HuberValueLoss
-from rlnn_core.networks.actor_critic import ActorCritic
-from rlnn_core.networks.actors import DeterministicPolicy, StochasticPolicy
-from rlnn_core.networks.critics import ContinuousQFunction, QFunction
+from rlnn_core.control.networks.actor_critic import ActorCritic
+from rlnn_core.control.networks.actors import DeterministicPolicy, StochasticPolicy
+from rlnn_core.control.networks.critics import ContinuousQFunction, QFunction
 
 _ALL: tuple[type[Bound], ...] = (
     *(GAE, NStep, VTrace, TokenGAE, ReinforcePlusPlus, ReMax, GroupAdvantage),

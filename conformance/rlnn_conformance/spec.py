@@ -10,10 +10,10 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from rlnn_conformance import tolerances
+from rlnn_conformance.inputs.strategies import Case, Draw, UniformDraw, floats_of
 from rlnn_conformance.oracle.balls import EXACT, Ball, Rounding, enclosed
 from rlnn_conformance.oracle.sums import gradients, total
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.strategies import Case, Draw, UniformDraw, floats_of
 
 Trait: TypeAlias = Literal[
     "mask",  # It takes `mask`, and a masked position changes nothing.

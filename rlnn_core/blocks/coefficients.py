@@ -6,10 +6,10 @@ import math
 from abc import abstractmethod
 from typing import Any, ClassVar, Generic, NamedTuple
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
 from rlnn_core.blocks.controller import Controller
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError, ShapeError
 from rlnn_core.maths import kinks
 

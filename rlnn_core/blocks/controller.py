@@ -7,13 +7,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.binding import Bound, is_host_data, to_native
+from rlnn_core.arguments.value_checks import checking_values
 from rlnn_core.arrays import Array, HostArray
-from rlnn_core.blocks.bound import Bound, is_host_data, to_native
 from rlnn_core.errors import ArgumentTypeError, DivergedError, TracingError
-from rlnn_core.runtime import Runtime
+from rlnn_core.runtime.contract import Runtime
 from rlnn_core.tensor_data import TensorData
-from rlnn_core.value_checks import checking_values
 
 State = TypeVar("State", bound=tuple[Any, ...])
 

@@ -3,10 +3,10 @@
 import math
 from typing import Any, Generic, Literal, NamedTuple
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
 from rlnn_core.blocks.controller import Controller
-from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths.adam import adamw_step
 

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.binding import Bound
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A
-from rlnn_core.blocks.bound import Bound
-from rlnn_core.call import Call
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.returns import n_step_returns
 from rlnn_core.maths.token_returns import reinforce_pp_advantages, remax_advantages

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from rlnn_core.arguments.binding import run_on
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.blocks.bound import run_on
-from rlnn_core.call import Call
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentTypeError, ShapeError
 from rlnn_core.records import Loss

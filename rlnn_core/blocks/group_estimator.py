@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.blocks.estimators import Estimator
-from rlnn_core.call import Call
 from rlnn_core.maths import groups, whitening
 from rlnn_core.maths.grouping import read_groups
 from rlnn_core.maths.reductions import row_lengths

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.binding import Bound
 from rlnn_core.arrays import A
-from rlnn_core.blocks.bound import Bound
 from rlnn_core.maths.kl import Estimator
 from rlnn_core.maths.policy_losses import PPO_CLIP, Per, check_axes, policy_loss
 from rlnn_core.maths.reductions import REDUCTIONS, Reduce

@@ -6,10 +6,10 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.binding import Bound
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.blocks.bound import Bound
-from rlnn_core.call import Call
 from rlnn_core.maths.metrics import token_means
 from rlnn_core.maths.reductions import REDUCTIONS, Reduce
 from rlnn_core.maths.value_losses import clipped_errors, huber, read_errors, reduce_weighted

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any
 
+from rlnn_core.engine.registry import backend_names, load_backend
 from rlnn_core.errors import RlnnError
-from rlnn_core.registry import backend_names, load_backend
 
 
 def add_to(commands: Any) -> None:

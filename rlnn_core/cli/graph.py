@@ -19,7 +19,7 @@ def add_to(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from rlnn_core.dataflow import build_graph
-    from rlnn_core.learners.graphs import grpo_graph, token_ppo_graph
+    from rlnn_core.language.graphs import grpo_graph, token_ppo_graph
 
     shipped = {"grpo": grpo_graph, "token-ppo": token_ppo_graph}
     if arguments.name not in shipped and ":" not in arguments.name:

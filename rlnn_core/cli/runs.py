@@ -6,7 +6,7 @@ from typing import Any
 
 from rlnn_core.cli import settings
 from rlnn_core.errors import require_extra
-from rlnn_core.train.run_folder import RunFolder
+from rlnn_core.runs.run_folder import RunFolder
 
 
 def add_to(commands: Any) -> None:
@@ -32,14 +32,14 @@ def add_to(commands: Any) -> None:
 
 def resume(arguments: argparse.Namespace) -> int:
     stored = _stored_run(arguments)
-    from rlnn_core.train import run
+    from rlnn_core.runs import run
 
     return run.resume(*stored)
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
     stored = _stored_run(arguments)
-    from rlnn_core.train import run
+    from rlnn_core.runs import run
 
     run.evaluate(*stored)
     return 0
@@ -47,7 +47,7 @@ def evaluate(arguments: argparse.Namespace) -> int:
 
 def plot(arguments: argparse.Namespace) -> int:
     require_extra("train", "matplotlib")
-    from rlnn_core.train.plot import plot
+    from rlnn_core.runs.plot import plot
 
     first, *others = arguments.folders
     out = arguments.out or (Path() if others else first) / "curves.png"

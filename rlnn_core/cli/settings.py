@@ -6,7 +6,7 @@ from typing import Any
 
 from rlnn_core.config.sources import apply_overrides, merge, merge_file
 from rlnn_core.errors import ConfigError, require_extra
-from rlnn_core.train.algorithms import ALGORITHMS
+from rlnn_core.runs.algorithms import ALGORITHMS
 
 _FLAGS = ("env", "data", "eval_data", "steps", "seed", "backend", "device")
 
@@ -53,7 +53,7 @@ def of_new_run(arguments: argparse.Namespace) -> Any:
 
 def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: Any) -> Any:
     """A run keeps its backend where that is installed, and its device is chosen afresh."""
-    from rlnn_core.registry import installed_backends
+    from rlnn_core.engine.registry import installed_backends
 
     backend = stored.backend if stored.backend in installed_backends() else None
     chosen = merge(stored, {"backend": backend, "device": None}, nulls=True)

@@ -25,7 +25,7 @@ def add_to(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     settings.require_training()
-    from rlnn_core.train.run import train
+    from rlnn_core.runs.run import train
 
     return train(arguments.algorithm, settings.of_new_run(arguments), arguments.out)
 

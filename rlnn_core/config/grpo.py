@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from rlnn_core.checks import NON_NEGATIVE, UNIT
+from rlnn_core.arguments.checks import NON_NEGATIVE, UNIT
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.settings import Settings, within
 from rlnn_core.maths.kl import Estimator

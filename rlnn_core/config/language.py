@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from rlnn_core.checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT
+from rlnn_core.arguments.checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT
 from rlnn_core.config.run import RunConfig
 from rlnn_core.config.settings import COUNT, NATURAL, PROPER_SHARE, Settings, within
 from rlnn_core.errors import ConfigError

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rlnn_core.checks import UNIT
+from rlnn_core.arguments.checks import UNIT
 from rlnn_core.config.settings import COUNT, Settings, within
 from rlnn_core.errors import ConfigError
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rlnn_core.checks import NON_NEGATIVE, POSITIVE, UNIT, Range
+from rlnn_core.arguments.checks import NON_NEGATIVE, POSITIVE, UNIT, Range
 from rlnn_core.config.memory_reward import MemoryRewardConfig
 from rlnn_core.config.run import RunConfig
 from rlnn_core.config.settings import COUNT, NATURAL, PROPER_SHARE, Settings, within

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.errors import ConfigError, RlnnError
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rlnn_core.checks import NON_NEGATIVE, POSITIVE, UNIT
+from rlnn_core.arguments.checks import NON_NEGATIVE, POSITIVE, UNIT
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.settings import COUNT, within
 

@@ -4,7 +4,7 @@ import inspect
 from contextlib import suppress
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.errors import ConfigError, RlnnError
 
 PHASES = ("update", "fetch", "joint", "all")

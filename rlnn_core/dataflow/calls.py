@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Self, TypeAlias
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.errors import GraphError
 
 

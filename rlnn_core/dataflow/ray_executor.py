@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.dataflow.calls import ModelCall, ModelName
 from rlnn_core.dataflow.executor import Executor
 from rlnn_core.dataflow.worker import Interface, Worker

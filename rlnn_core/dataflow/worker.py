@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.dataflow.calls import MicroBatchSpec, ModelCall
 from rlnn_core.errors import GraphError
 from rlnn_core.ranks import ALONE, Ranks

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
+from rlnn_core.arguments.shortcut import are_shares, shortcut
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths import whitening
 from rlnn_core.maths.reductions import zero_masked
 from rlnn_core.maths.steps import Steps, bootstrap, move_axis, read_steps, scan_counted, step_ahead
 from rlnn_core.records import Estimate
-from rlnn_core.shortcut import are_shares, shortcut
 
 
 def gae(

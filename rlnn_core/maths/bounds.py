@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError
 
 

@@ -2,9 +2,9 @@
 
 import math
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError, ShapeError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.distributions import read_logits

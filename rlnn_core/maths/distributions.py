@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from typing import Any, Generic, NamedTuple
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
+from rlnn_core.arguments.shortcut import shortcut
+from rlnn_core.arguments.value_checks import refuse
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths.reductions import widen, zero_masked
 from rlnn_core.maths.support import Support
-from rlnn_core.shortcut import shortcut
-from rlnn_core.value_checks import refuse
 
 _HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 

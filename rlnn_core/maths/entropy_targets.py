@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 
 _OPEN_UNIT = checks.Range(0.0, 1.0, "strictly between 0 and 1", open_low=True, open_high=True)
 

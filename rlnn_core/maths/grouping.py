@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths.magnitudes import gain_for
 from rlnn_core.maths.reductions import never_zero

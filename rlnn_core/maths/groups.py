@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, get_args
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
+from rlnn_core.arguments.shortcut import are_shares, shortcut
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths import kinks, whitening
 from rlnn_core.maths.grouping import Groups, centre, read_groups
 from rlnn_core.maths.reductions import never_zero, tally
-from rlnn_core.shortcut import are_shares, shortcut
 
 Baseline: TypeAlias = Literal["mean", "leave_one_out"]
 Scale: TypeAlias = Literal["group", "batch", "none"]

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, TypeAlias, get_args
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.distributions import expectation, read_logits

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any, Generic, Literal, NamedTuple, overload
 
-from rlnn_core import checks, tiles
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
+from rlnn_core.engine import vocabulary_slices
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths.distributions import pick
 from rlnn_core.maths.reductions import widen, zero_masked
@@ -107,7 +108,7 @@ def _check_shapes(call: Call[Any]) -> tuple[tuple[int, ...], int]:
     return shape, layer[0]
 
 
-def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> tiles.Head:
+def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> vocabulary_slices.Head:
     xp, tokens = call.xp, math.prod(call.shape[:-1])
     temperature = call.setting("temperature", temperature, checks.POSITIVE)
     hidden, weight = call.variable("hidden", widen(counted)), call.unwidened("weight")
@@ -115,23 +116,29 @@ def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> tile
     dtype = xp.result_type(hidden.dtype, *(x.dtype for x in (weight, bias) if x is not None))
     hidden = xp.astype(xp.reshape(hidden, (tokens, call.shape[-1])), dtype, copy=False)
     if bias is not None:  # A token that is banned by -inf must not make 0 · inf.
-        bias = xp.astype(xp.where(bias < tiles.EXCLUDED, tiles.EXCLUDED, bias), dtype, copy=False)
+        bias = xp.astype(
+            xp.where(bias < vocabulary_slices.EXCLUDED, vocabulary_slices.EXCLUDED, bias),
+            dtype,
+            copy=False,
+        )
     ids = call.engine.stop_gradient(xp.reshape(ids, (tokens,)))
     narrow = call.is_bfloat16("hidden") and call.is_bfloat16("weight")
     exact = narrow and dtype == xp.float32 and type(temperature) is float
-    return tiles.Head(hidden / temperature, weight, bias, ids, None, temperature if exact else None)
+    return vocabulary_slices.Head(
+        hidden / temperature, weight, bias, ids, None, temperature if exact else None
+    )
 
 
-def _floor(call: Call[Any], head: tiles.Head, support: Support) -> Array:
+def _floor(call: Call[Any], head: vocabulary_slices.Head, support: Support) -> Array:
     hidden, weight, bias = (x if x is None else call.engine.stop_gradient(x) for x in head[:3])
     fixed = head._replace(hidden=hidden, weight=weight, bias=bias)
 
     def of_block(hidden: Array, ids: Array) -> Array:
-        logits = tiles.tile_logits(call.xp, fixed._replace(hidden=hidden))
+        logits = vocabulary_slices.tile_logits(call.xp, fixed._replace(hidden=hidden))
         return support.floor(call.xp, logits, pick(call, logits, ids))
 
     return call.engine.in_blocks(of_block, (fixed.hidden, head.token_ids), _ROWS_SORTED_AT_ONCE)
 
 
-def _of_nothing(head: tiles.Head, *_: Any) -> tuple[Array, Array]:
+def _of_nothing(head: vocabulary_slices.Head, *_: Any) -> tuple[Array, Array]:
     return head.hidden[:, 0], head.hidden[:, 0]

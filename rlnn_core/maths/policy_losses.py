@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, TypeAlias, get_args
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.kl import Estimator, check_estimator, kl_per_token

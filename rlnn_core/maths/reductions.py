@@ -3,9 +3,9 @@
 import math
 from typing import Any, Literal, TypeAlias, get_args
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError
 
 Reduce: TypeAlias = Literal["token_mean", "row_mean", "row_sum", "sum", "none"]

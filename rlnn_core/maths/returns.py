@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
+from rlnn_core.arguments.shortcut import along_rows, are_shares, shortcut
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths.steps import (
     Steps,
     bootstrap,
@@ -14,7 +15,6 @@ from rlnn_core.maths.steps import (
     time_last,
     without_gaps,
 )
-from rlnn_core.shortcut import along_rows, are_shares, shortcut
 
 
 def lambda_returns(

@@ -2,9 +2,9 @@
 
 from typing import Generic, Literal, NamedTuple
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.reductions import never_zero, row_lengths, zero_masked

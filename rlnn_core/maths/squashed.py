@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any, Generic, NamedTuple
 
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths.bounds import read_bounds
 from rlnn_core.maths.distributions import gaussian_parameters, normal_log_density
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
-from rlnn_core.call import Call
 from rlnn_core.maths.reductions import zero_masked
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
 from rlnn_core.arrays import Array
 
 SHARE = checks.Range(0.0, 1.0, "in (0, 1]", open_low=True)

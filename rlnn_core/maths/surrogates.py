@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.reductions import never_zero, row_lengths

@@ -6,9 +6,9 @@ They take `terminated` alone: a step that was only truncated bootstraps like any
 import math
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.bounds import read_bounds

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths import whitening
 from rlnn_core.maths.kl import Estimator, kl_per_token
 from rlnn_core.maths.reductions import read_rows, zero_masked

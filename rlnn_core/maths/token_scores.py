@@ -2,9 +2,9 @@
 
 import math
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A
-from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths.distributions import (
     chosen_log_probs,

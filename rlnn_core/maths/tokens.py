@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.errors import ShapeError
 
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths import kinks
 from rlnn_core.maths.reductions import Reduce, reduce_tokens
 

@@ -1,8 +1,9 @@
 """Advantages from another policy's data."""
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
+from rlnn_core.arguments.shortcut import along_rows, are_shares, is_limit, shortcut
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths import kinks
 from rlnn_core.maths.reductions import zero_masked
 from rlnn_core.maths.steps import (
@@ -14,7 +15,6 @@ from rlnn_core.maths.steps import (
     time_last,
 )
 from rlnn_core.records import Estimate
-from rlnn_core.shortcut import along_rows, are_shares, is_limit, shortcut
 
 
 def vtrace(

@@ -3,12 +3,12 @@
 import math
 from typing import Any, Literal, NamedTuple
 
-from rlnn_core import checks
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.call import Call
+from rlnn_core.arguments.shortcut import are_shares, is_constant, shortcut
 from rlnn_core.arrays import A, Array
-from rlnn_core.call import Call
 from rlnn_core.maths.magnitudes import gain_for
 from rlnn_core.maths.reductions import count, never_zero, zero_masked
-from rlnn_core.shortcut import are_shares, is_constant, shortcut
 
 DEFAULT_EPS = 1e-8
 

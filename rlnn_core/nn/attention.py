@@ -10,7 +10,7 @@ import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
-from rlnn_core.tiles import EXCLUDED
+from rlnn_core.engine.vocabulary_slices import EXCLUDED
 
 _ROTARY_BASE = 10_000.0
 LAYER_EPS = 1e-5

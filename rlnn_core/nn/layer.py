@@ -3,11 +3,11 @@
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
+from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
-from rlnn_core.call import Call
 from rlnn_core.engine import BaseEngine
-from rlnn_core.registry import load_backend
-from rlnn_core.runtime import Runtime
+from rlnn_core.engine.registry import load_backend
+from rlnn_core.runtime.contract import Runtime
 
 L = TypeVar("L", bound="Layer")
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from rlnn_core.blocks import fitting
+from rlnn_core.blocks import adapting
+from rlnn_core.control.networks.outputs import require_loss
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.maths.whitening import whiten
-from rlnn_core.networks.outputs import require_loss
 from rlnn_core.records import Loss, Trajectory
 from rlnn_torch.engine import ENGINE
 
 
 def require_estimator(estimator: object, host: str, fields: Collection[str]) -> None:
-    fitting.require_fields_of(estimator, host, fields)
+    adapting.require_fields_of(estimator, host, fields)
     require_torch("estimator", estimator)
 
 
@@ -45,7 +45,7 @@ def outcome_advantages(
     compared, whitens = counted.clone(), False
     if "group_ids" in getattr(estimator, "requires", ()):
         compared[:, 0] |= ~counted.any(dim=1) & ~scores.isnan()
-        plain = fitting.with_settings(estimator, whiten=False)
+        plain = adapting.with_settings(estimator, whiten=False)
         estimator, whitens = plain, plain is not estimator and getattr(estimator, "whiten", False)
     last = compared & (compared.cumsum(dim=1) == compared.sum(dim=1, keepdim=True))
     rewards = torch.where(last, scores[:, None], 0.0)
@@ -62,5 +62,5 @@ def share_of(
     result = require_loss("policy_loss", loss(*arrays, **options))
     if denominator is None:
         return result
-    own = fitting.divisor(arrays[3], fitting.reduction_of(loss))
+    own = adapting.divisor(arrays[3], adapting.reduction_of(loss))
     return result._replace(value=result.value * own / denominator)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rlnn_core.blocks import fitting
+from rlnn_core.blocks import adapting
 from rlnn_core.errors import ArgumentValueError, BackendError, require_extra
 from rlnn_core.maths.groups import combine_rewards
 from rlnn_core.maths.kl import reference_kl_penalty
@@ -70,7 +70,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
                     warnings.warn(f"TRL's {name} has no effect beside rlnn's {part}", stacklevel=3)
         if self.policy_loss is None:
             return
-        self._loss = fitting.per_token(self.policy_loss, "beta", kl_coef=self.beta)
+        self._loss = adapting.per_token(self.policy_loss, "beta", kl_coef=self.beta)
         if self.use_adaptive_entropy:
             raise ArgumentValueError("use_adaptive_entropy is part of TRL's own loss; drop one")
         weighting = {
@@ -126,7 +126,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         old = log_probs.detach() if old is None else old
         advantages, loss = inputs["advantages"].expand(mask.shape), self._loss
         steps = self.current_gradient_accumulation_steps if training else 1
-        scaling = self._scaling(fitting.reduction_of(loss), inputs, steps)
+        scaling = self._scaling(adapting.reduction_of(loss), inputs, steps)
         uncertain = None
         if self.top_entropy_quantile < 1:
             uncertain = self.get_high_entropy_mask(entropy, mask, 1 - self.top_entropy_quantile)

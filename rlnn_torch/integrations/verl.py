@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlnn_core.blocks import fitting
+from rlnn_core.blocks import adapting
 from rlnn_core.errors import ArgumentValueError, suggestion
 from rlnn_core.maths.reductions import aggregate
 from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip
@@ -37,7 +37,10 @@ def register_estimator(name: str, estimator: AdvantageEstimator) -> None:
 def register_policy_loss(name: str, policy_loss: PolicyLoss) -> None:
     """Make `policy_loss.loss_mode=name` select it. A token mean follows `loss_agg_mode`."""
     _hosts.require_torch("policy_loss", policy_loss)
-    loss, reduce = fitting.per_token(policy_loss, "kl_loss_coef"), fitting.reduction_of(policy_loss)
+    loss, reduce = (
+        adapting.per_token(policy_loss, "kl_loss_coef"),
+        adapting.reduction_of(policy_loss),
+    )
     own_mode = next(mode for mode, same in _REDUCTIONS.items() if same == reduce)
     _register_loss(name, lambda config: loss, None if reduce == "token_mean" else own_mode)
 
@@ -91,8 +94,8 @@ def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None
             raise ArgumentValueError(
                 f"unknown loss_agg_mode {mode!r}; {suggestion(mode, _REDUCTIONS)}"
             )
-        loss = fitting.with_settings(make(config), reduce=_REDUCTIONS[mode])
-        if fitting.reduction_of(loss) != _REDUCTIONS[mode]:
+        loss = adapting.with_settings(make(config), reduce=_REDUCTIONS[mode])
+        if adapting.reduction_of(loss) != _REDUCTIONS[mode]:
             raise ArgumentValueError(
                 f"{loss!r} has no reduce setting, so it cannot follow {mode!r}"
             )

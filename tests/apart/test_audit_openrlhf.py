@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
-from apart.confirming import Confirmations
+from confirming import Confirmations
 
 confirms = Confirmations()
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import rlox
-from apart.confirming import Confirmations
+from confirming import Confirmations
 
 confirms = Confirmations()
 

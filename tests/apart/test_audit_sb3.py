@@ -1,6 +1,6 @@
 """`rlnn audit sb3` reports no fault."""
 
-from apart.confirming import Confirmations
+from confirming import Confirmations
 
 
 def test_nothing_fails():

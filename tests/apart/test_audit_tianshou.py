@@ -3,7 +3,7 @@
 import gymnasium
 import pytest
 import torch
-from apart.confirming import Confirmations
+from confirming import Confirmations
 from tianshou.algorithm import PPO
 from tianshou.algorithm.modelfree.reinforce import DiscreteActorPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from apart.confirming import Confirmations
+from confirming import Confirmations
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torchrl.modules import ProbabilisticActor, ValueOperator

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 import trl
-from apart.confirming import Confirmations
+from confirming import Confirmations
 from trl.trainer import utils
 
 confirms = Confirmations()

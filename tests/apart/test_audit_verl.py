@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from apart.confirming import Confirmations
+from confirming import Confirmations
 from verl.trainer.ppo import core_algos
 from verl.utils import torch_functional
 from verl.workers.config import ActorConfig

@@ -17,9 +17,9 @@ from tiny_models import grpo, write_model
 import rlnn_core
 import rlnn_jax
 import rlnn_torch
-from rlnn_conformance.backend import find, subject_of
+from rlnn_conformance.inputs.strategies import UniformDraw
+from rlnn_conformance.running.backend import find, subject_of
 from rlnn_conformance.specs import SPECS
-from rlnn_conformance.strategies import UniformDraw
 from rlnn_core.cli.main import main
 
 STORED = Path(__file__).parents[1] / "stored"

@@ -54,7 +54,7 @@ MUTANTS = (
     Mutant(
         "the kernel's trace omits γ",
         "config-mismatch",
-        "rlnn_core.kernels.scans:gae",
+        "rlnn_core.engine.cpu_kernels.scans:gae",
         "gamma * lam",
         "lam",
         "gae",
@@ -63,7 +63,7 @@ MUTANTS = (
     Mutant(
         "the kernel reads memory in its stored order",
         "memory-layout",
-        "rlnn_core.kernels.scans:gae",
+        "rlnn_core.engine.cpu_kernels.scans:gae",
         " values.ravel(),",
         " values.ravel('K'),",
         "gae",
@@ -72,7 +72,7 @@ MUTANTS = (
     Mutant(
         "the kernel that reads by address takes any strides",
         "memory-layout",
-        "rlnn_torch.kernels:_address",
+        "rlnn_torch.kernels.cpu:_address",
         " and x.is_contiguous()",
         "",
         "gae",
@@ -80,7 +80,7 @@ MUTANTS = (
     Mutant(
         "the kernel that reads by address drops truncated",
         "episode-boundary-leak",
-        "rlnn_torch.kernels:gae_by_address",
+        "rlnn_torch.kernels.cpu:gae_by_address",
         "cut is terminated",
         "True",
         "gae",
@@ -88,7 +88,7 @@ MUTANTS = (
     Mutant(
         "the V-trace kernel takes its caps in the wrong order",
         "config-mismatch",
-        "rlnn_core.kernels.estimators:vtrace",
+        "rlnn_core.engine.cpu_kernels.estimators:vtrace",
         "arguments[6:]",
         "(*arguments[6:8], *arguments[10:7:-1], arguments[11])",
         "engine",
@@ -96,7 +96,7 @@ MUTANTS = (
     Mutant(
         "the fused PPO loss swaps its two weights",
         "config-mismatch",
-        "rlnn_core.networks.actor_critic:ActorCritic._fused",
+        "rlnn_core.control.networks.actor_critic:ActorCritic._fused",
         "'value_coef', 'entropy_coef'",
         "'entropy_coef', 'value_coef'",
         "ActorCritic",
@@ -104,7 +104,7 @@ MUTANTS = (
     Mutant(
         "the running softmax is not rescaled when its peak rises",
         "wrong-formula",
-        "rlnn_core.tiles:with_tile",
+        "rlnn_core.engine.vocabulary_slices:with_tile",
         "kept * totals.mass",
         "totals.mass",
         "engine",
@@ -112,7 +112,7 @@ MUTANTS = (
     Mutant(
         "the sliced entropy has no gradient",
         "gradient-routing",
-        "rlnn_core.tiles:softmax_slopes",
+        "rlnn_core.engine.vocabulary_slices:softmax_slopes",
         "for_entropy is not None",
         "False",
         "engine",

@@ -158,7 +158,7 @@ MUTANTS = (
     Mutant(
         "the mask multiplies",
         "masked-value-leak",
-        "rlnn_core.call:Call._real",
+        "rlnn_core.arguments.call:Call._real",
         "self.xp.where(counted, array, 0.0)",
         "array * counted",
         "ppo_policy_loss",
@@ -310,7 +310,7 @@ MUTANTS = (
     Mutant(
         "half precision is not widened",
         "low-precision",
-        "rlnn_core.call:Call._widened",
+        "rlnn_core.arguments.call:Call._widened",
         "return self.xp.astype(array, self.xp.float32)",
         "return array if self.engine.kind(array) == 'float' else self.xp.astype(array, self.xp.float32)",
         "token_entropy",
@@ -318,7 +318,7 @@ MUTANTS = (
     Mutant(
         "float64 is narrowed",
         "low-precision",
-        "rlnn_core.call:Call._widened",
+        "rlnn_core.arguments.call:Call._widened",
         "return array\n",
         "return self.xp.astype(self.xp.astype(array, self.xp.float32) / 3, array.dtype) * 3\n",
         "td_target",
@@ -326,7 +326,7 @@ MUTANTS = (
     Mutant(
         "shapes are left to broadcast",
         "silent-broadcast",
-        "rlnn_core.call:Call.has_shape",
+        "rlnn_core.arguments.call:Call.has_shape",
         "if array is None or",
         "if True or",
         "sac_actor_loss",

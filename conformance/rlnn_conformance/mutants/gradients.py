@@ -6,7 +6,7 @@ MUTANTS = (
     Mutant(
         "constants get a gradient",
         "gradient-routing",
-        "rlnn_core.call:Call.constant",
+        "rlnn_core.arguments.call:Call.constant",
         "self.engine.stop_gradient(self._required(name))",
         "self._required(name)",
         "ppo_policy_loss",

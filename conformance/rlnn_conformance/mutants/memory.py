@@ -2,8 +2,8 @@
 
 from rlnn_conformance.mutants.mutant import Mutant
 
-_WRITE = "rlnn_core.memory.layers:MemoryAttention._written"
-_NORM = "rlnn_core.nn.memory_norms:Norm.__call__"
+_WRITE = "rlnn_core.memory_rl.layers:MemoryAttention._written"
+_NORM = "rlnn_core.memory_rl.norms:Norm.__call__"
 
 MUTANTS = (
     Mutant(
@@ -49,7 +49,7 @@ MUTANTS = (
     Mutant(
         "every module trains at the full rate",
         "config-mismatch",
-        "rlnn_core.runtime:rate_factor",
+        "rlnn_core.runtime.contract:rate_factor",
         "1.0 if factors is None else",
         "1.0 if True else",
         "runtime",

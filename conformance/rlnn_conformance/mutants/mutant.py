@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from rlnn_conformance import runner
-from rlnn_conformance.backend import checks_of, find
+from rlnn_conformance.running import runner
+from rlnn_conformance.running.backend import checks_of, find
 
 
 @dataclass(frozen=True)

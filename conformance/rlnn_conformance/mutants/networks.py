@@ -2,7 +2,7 @@
 
 from rlnn_conformance.mutants.mutant import Mutant
 
-_ACTORS, _CRITICS = "rlnn_core.networks.actors:", "rlnn_core.networks.critics:"
+_ACTORS, _CRITICS = "rlnn_core.control.networks.actors:", "rlnn_core.control.networks.critics:"
 
 MUTANTS = (
     Mutant(
@@ -40,7 +40,7 @@ MUTANTS = (
     Mutant(
         "ppo_step never clips its gradient",
         "config-mismatch",
-        "rlnn_core.networks.actor_critic:ActorCritic._ppo_step",
+        "rlnn_core.control.networks.actor_critic:ActorCritic._ppo_step",
         ", config['max_grad_norm']",
         "",
         "ActorCritic",

@@ -13,7 +13,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, NoReturn
 
-from rlnn_conformance.conventions import Declared
+from rlnn_conformance.foreign.conventions import Declared
 
 
 class NotAuditable(BaseException):

@@ -10,13 +10,14 @@ from fnmatch import fnmatchcase
 from functools import partial, wraps
 from typing import Any
 
-from rlnn_conformance import protocols
-from rlnn_conformance.function_checks import check_function
+from rlnn_conformance.foreign import protocols
+from rlnn_conformance.foreign.function_checks import check_function
 from rlnn_conformance.peers.adapter import Entry, NotAuditable
 from rlnn_conformance.peers.catalogue import peer_called
 from rlnn_conformance.peers.outcomes import Audit, Outcome
-from rlnn_conformance.report import Result
-from rlnn_core import ArgumentValueError, Loss, checks
+from rlnn_conformance.running.report import Result
+from rlnn_core import ArgumentValueError, Loss
+from rlnn_core.arguments import checks
 from rlnn_core.errors import suggestion
 
 _EXAMPLES = 12

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from rlnn_conformance.report import Report
+from rlnn_conformance.running.report import Report
 
 FORMAT_VERSION = 1
 _WIDTH = 160

@@ -1,6 +1,5 @@
 """The promises: of every function with the right traits, of an engine, and of a runtime."""
 
-from rlnn_conformance.check import properties_of
 from rlnn_conformance.properties import (
     arrays,
     edges,
@@ -14,6 +13,7 @@ from rlnn_conformance.properties import (
     transforms,
     values,
 )
+from rlnn_conformance.running.check import properties_of
 
 PROPERTIES = properties_of(values, gradients, edges, structure, state, arrays, transforms)
 ENGINE_PROPERTIES = properties_of(engine)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_outputs
-from rlnn_conformance.strategies import Case, Draw, arrays_of, floats_of
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.inputs.strategies import Case, Draw, arrays_of, floats_of
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_outputs
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 from rlnn_core import BaseEngine, TensorData
 
 _LARGEST_FLOAT16 = float(np.finfo(np.float16).max)

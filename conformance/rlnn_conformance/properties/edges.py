@@ -5,13 +5,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import draw_weights, expect_close, expect_gradients, expect_outputs
+from rlnn_conformance.inputs.strategies import Case, Draw, floats_of, per_token
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.origins import is_deliberate
-from rlnn_conformance.strategies import Case, Draw, floats_of, per_token
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import (
+    draw_weights,
+    expect_close,
+    expect_gradients,
+    expect_outputs,
+)
+from rlnn_conformance.running.origins import is_deliberate
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 
 _IGNORED_LABEL = -100
 

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 import rlnn_core
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_close
+from rlnn_conformance.inputs.strategies import Case, Draw
 from rlnn_conformance.oracle import advantages, distributions, groups, layers, returns, tokens
 from rlnn_conformance.oracle.balls import exactly
 from rlnn_conformance.oracle.tables import Index, fill
-from rlnn_conformance.strategies import Case, Draw
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_close
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 from rlnn_core import BaseEngine, TensorData
 
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import draw_weights, expect_close, expect_gradients
-from rlnn_conformance.strategies import Draw, floats_of
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.inputs.strategies import Draw, floats_of
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import draw_weights, expect_close, expect_gradients
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 
 
 @promise(level="gradients", real=1, when=lambda spec: spec.variables)

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from rlnn_conformance import tolerances
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_close
+from rlnn_conformance.inputs.strategies import Draw
 from rlnn_conformance.oracle import memory as oracle
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.strategies import Draw
-from rlnn_conformance.subject import Subject
-from rlnn_core.memory.factories import MemoryFactories
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_close
+from rlnn_conformance.running.subject import Subject
+from rlnn_core.memory_rl.factories import MemoryFactories
 
 _NORMS: tuple[Any, ...] = ("layer", "rms", "adaptive", "positional", "classic-rms")
 _SHAPE = _BATCH, _SLOTS, _DIM = 2, 3, 8

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 
 from rlnn_conformance import tolerances
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_close
+from rlnn_conformance.inputs.strategies import Draw
 from rlnn_conformance.oracle import networks as oracle
 from rlnn_conformance.oracle.networks import Tables
 from rlnn_conformance.oracle.optimizers import AdamW, clipped
-from rlnn_conformance.roles import ACTIONS, FEATURES, ROLES, ROWS, Role
-from rlnn_conformance.strategies import Draw
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.properties.network_roles import ACTIONS, FEATURES, ROLES, ROWS, Role
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_close
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 from rlnn_core import Adam, BaseEngine, TensorData
-from rlnn_core.blocks.bound import bind
+from rlnn_core.arguments.binding import bind
+from rlnn_core.control.networks.critics import ContinuousQFunction
 from rlnn_core.errors import is_installed
-from rlnn_core.networks.critics import ContinuousQFunction
 
 # With so large an ε, the first step shows the gradient's size and not only its sign.
 _RATE, _EPS = 0.5, 1.0

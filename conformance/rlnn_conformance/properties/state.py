@@ -5,12 +5,12 @@ import pickle
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_outputs
+from rlnn_conformance.inputs.strategies import Draw
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_outputs
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 from rlnn_conformance.specs.controllers import split_settings
-from rlnn_conformance.strategies import Draw
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
 from rlnn_core import TensorData
 
 

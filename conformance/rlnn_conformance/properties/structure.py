@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_close, expect_outputs
-from rlnn_conformance.strategies import Case, Draw, arrays_of, floats_of, per_token
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.inputs.strategies import Case, Draw, arrays_of, floats_of, per_token
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_close, expect_outputs
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 
 
 def _time_last(case: Case) -> Case:

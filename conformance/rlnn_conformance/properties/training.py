@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_close
+from rlnn_conformance.inputs.strategies import Draw
 from rlnn_conformance.oracle.optimizers import AdamW, clipped
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.strategies import Draw
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_close
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 from rlnn_core import Adam, BaseEngine, Loss
 
 _STEPS = 3

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlnn_conformance.check import promise, without_member
-from rlnn_conformance.compare import draw_weights, expect_gradient, expect_outputs
+from rlnn_conformance.inputs.real_draw import SIZES, RealDraw
+from rlnn_conformance.inputs.strategies import Case, Draw, arrays_of
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.real_draw import SIZES, RealDraw
-from rlnn_conformance.strategies import Case, Draw, arrays_of
-from rlnn_conformance.subject import Subject
+from rlnn_conformance.running.check import promise, without_member
+from rlnn_conformance.running.compare import draw_weights, expect_gradient, expect_outputs
+from rlnn_conformance.running.subject import Subject
 from rlnn_core.arrays import Array
 
 _ROUND_SIZE = [size.steps for size in SIZES].index((16, 4096))

@@ -4,13 +4,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from rlnn_conformance.check import promise
-from rlnn_conformance.compare import expect_close, expect_outputs
-from rlnn_conformance.real_draw import RealDraw
-from rlnn_conformance.scenes import EXTREME_VALUES, SMALL
-from rlnn_conformance.strategies import Case, Draw, arrays_of
-from rlnn_conformance.subject import Subject
-from rlnn_conformance.violation import Violation
+from rlnn_conformance.inputs.real_draw import RealDraw
+from rlnn_conformance.inputs.scenes import EXTREME_VALUES, SMALL
+from rlnn_conformance.inputs.strategies import Case, Draw, arrays_of
+from rlnn_conformance.running.check import promise
+from rlnn_conformance.running.compare import expect_close, expect_outputs
+from rlnn_conformance.running.subject import Subject
+from rlnn_conformance.running.violation import Violation
 
 
 @promise(share=2, real=1)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import rlnn_core
-from rlnn_conformance.strategies import Case
+from rlnn_conformance.inputs.strategies import Case
 
 METRICS = ("clip_fraction", "approx_kl", "count")
 VALUE_METRICS = ("clip_fraction", "count")

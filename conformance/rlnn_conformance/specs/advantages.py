@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from rlnn_conformance.inputs.real_draw import RealDraw
+from rlnn_conformance.inputs.strategies import Case, Draw, Shape, arrays_of, without
 from rlnn_conformance.oracle import advantages as oracle
-from rlnn_conformance.real_draw import RealDraw
 from rlnn_conformance.spec import Spec, Stated, traits
 from rlnn_conformance.specs.adapters import on_trajectory
-from rlnn_conformance.strategies import Case, Draw, Shape, arrays_of, without
 
 FAMILY = "AdvantageEstimator"
 ESTIMATE = ("advantages", "returns")

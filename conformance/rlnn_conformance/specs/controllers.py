@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from rlnn_conformance.inputs.real_draw import RealDraw, single
+from rlnn_conformance.inputs.scenes import decades
+from rlnn_conformance.inputs.strategies import Case, Draw
 from rlnn_conformance.oracle import controllers as oracle
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.real_draw import RealDraw, single
-from rlnn_conformance.scenes import decades
 from rlnn_conformance.spec import Spec, traits
-from rlnn_conformance.strategies import Case, Draw
 from rlnn_core import TensorData
 
 FAMILY = "EntropyTuner"

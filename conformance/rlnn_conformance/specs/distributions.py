@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rlnn_conformance.inputs.real_draw import single
+from rlnn_conformance.inputs.strategies import Case, Draw, Shape
 from rlnn_conformance.oracle import distributions as oracle
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.real_draw import single
 from rlnn_conformance.spec import Spec, Stated, traits
-from rlnn_conformance.strategies import Case, Draw, Shape
 
 FAMILY = "distributions"
 _METHODS = ("log_prob", "entropy", "sample", "mode")

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
+from rlnn_conformance.inputs.real_draw import RealDraw
+from rlnn_conformance.inputs.strategies import Case, Draw, Shape
 from rlnn_conformance.oracle import groups as oracle
 from rlnn_conformance.oracle.tables import Table
-from rlnn_conformance.real_draw import RealDraw
 from rlnn_conformance.spec import Spec, Stated, traits
 from rlnn_conformance.specs.adapters import on_trajectory
 from rlnn_conformance.specs.advantages import ESTIMATE
-from rlnn_conformance.strategies import Case, Draw, Shape
 
 FAMILY = "AdvantageEstimator"
 _IDS = np.array([5, 0, -3, 70_000, 2])

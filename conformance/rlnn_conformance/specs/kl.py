@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from rlnn_conformance.inputs.real_draw import WIDEST_LOG_RATIO, single
+from rlnn_conformance.inputs.strategies import Case, Draw
 from rlnn_conformance.oracle import kl as oracle
-from rlnn_conformance.real_draw import WIDEST_LOG_RATIO, single
 from rlnn_conformance.spec import Spec, traits
 from rlnn_conformance.specs.distributions import logits_and_choices
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
-from rlnn_conformance.strategies import Case, Draw
 
 FAMILY = "kl"
 ESTIMATORS = ("k1", "k2", "k3", "k3_ratio")

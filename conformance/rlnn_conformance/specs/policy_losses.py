@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from rlnn_conformance.inputs.strategies import CHOICES, Case, Draw, without
 from rlnn_conformance.oracle import policy_losses as oracle
 from rlnn_conformance.spec import Spec, Stated
 from rlnn_conformance.specs.adapters import METRICS, as_loss, with_surrogate
 from rlnn_conformance.specs.distributions import logits_and_choices
 from rlnn_conformance.specs.kl import ESTIMATORS
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
-from rlnn_conformance.strategies import CHOICES, Case, Draw, without
 
 FAMILY = "PolicyLoss"
 _ARRAYS = ("log_probs", "old_log_probs", "advantages")

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from rlnn_conformance.inputs.strategies import Case, Draw, Shape
 from rlnn_conformance.oracle import reductions as oracle
 from rlnn_conformance.spec import Spec, Stated, traits
-from rlnn_conformance.strategies import Case, Draw, Shape
 from rlnn_core import TensorData
 
 FAMILY = "reductions"

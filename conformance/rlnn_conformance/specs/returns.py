@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from rlnn_conformance.inputs.strategies import Case, Draw, without
 from rlnn_conformance.oracle import returns as oracle
 from rlnn_conformance.spec import Spec, traits
 from rlnn_conformance.specs.adapters import on_trajectory
 from rlnn_conformance.specs.advantages import DISCOUNTS, ESTIMATE, FAMILY, along_axis, episode_flags
-from rlnn_conformance.strategies import Case, Draw, without
 
 _OVER_STEPS = traits("mask", "episodes", "scan", "empty")
 _OVER_TOKENS = traits("mask", "scan", "empty")

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rlnn_conformance.inputs.strategies import CHOICES, Case, Draw
 from rlnn_conformance.oracle import targets as oracle
 from rlnn_conformance.spec import Spec, traits
 from rlnn_conformance.specs.advantages import DISCOUNTS
 from rlnn_conformance.specs.distributions import action_bounds
-from rlnn_conformance.strategies import CHOICES, Case, Draw
 
 FAMILY = "targets"
 

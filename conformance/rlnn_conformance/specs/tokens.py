@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
+from rlnn_conformance.inputs.real_draw import RealDraw, single
+from rlnn_conformance.inputs.scenes import rare
+from rlnn_conformance.inputs.strategies import Case, Draw, Shape, without
 from rlnn_conformance.oracle import memory
 from rlnn_conformance.oracle import tokens as oracle
-from rlnn_conformance.real_draw import RealDraw, single
-from rlnn_conformance.scenes import rare
 from rlnn_conformance.spec import Spec, Stated, traits
 from rlnn_conformance.specs.distributions import logits_and_choices
-from rlnn_conformance.strategies import Case, Draw, Shape, without
 
 FAMILY = "tokens"
 _MASKED = traits("mask", "empty")

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
+from rlnn_conformance.inputs.strategies import CHOICES, Case, Draw, Shape
 from rlnn_conformance.oracle import value_losses as oracle
 from rlnn_conformance.spec import Spec, Stated
 from rlnn_conformance.specs.adapters import VALUE_METRICS, as_loss
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
-from rlnn_conformance.strategies import CHOICES, Case, Draw, Shape
 
 FAMILY = "ValueLoss"
 _DELTAS = (0.5, math.inf)

@@ -1,0 +1,1 @@
+"""Checking someone's own function: calling it, and naming its conventions."""

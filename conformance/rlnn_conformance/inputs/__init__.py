@@ -1,0 +1,1 @@
+"""Drawing the inputs that a check is given."""

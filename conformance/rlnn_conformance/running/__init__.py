@@ -1,0 +1,1 @@
+"""Running checks on a subject, judging the results, and reporting them."""

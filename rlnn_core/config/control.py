@@ -1,0 +1,118 @@
+"""The settings of the learners that act in an environment."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rlnn_core.arguments.checks import FINITE, NON_NEGATIVE, POSITIVE, UNIT
+from rlnn_core.config.settings import COUNT, NATURAL, Settings, within
+from rlnn_core.maths.schedules import Schedule
+from rlnn_core.nn.mlp import Activation
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvLearnerConfig(Settings):
+    num_envs: int = within(1, COUNT)
+    """Copies of the environment."""
+    learning_rate: float = within(1e-3, NON_NEGATIVE)
+    schedule: Schedule = "constant"
+    """`linear` and `cosine` take the learning rate down to 0 over the run."""
+    gamma: float = within(0.99, UNIT)
+    network: Literal["auto", "mlp", "cnn"] = "auto"
+    """`auto` puts convolutions first if the observations are images."""
+    hidden: tuple[int, ...] = within((256, 256), COUNT)
+    """The hidden layers of each of rlnn's own networks."""
+    activation: Activation = "relu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(EnvLearnerConfig):
+    num_envs: int = within(8, COUNT)
+    rollout_steps: int = within(128, COUNT)
+    """Steps of each copy between updates."""
+    epochs: int = within(4, COUNT)
+    """Passes over each rollout."""
+    minibatch_size: int = within(256, COUNT)
+    """The most samples in one optimiser step. A rollout is split evenly."""
+    learning_rate: float = within(2.5e-3, NON_NEGATIVE)
+    schedule: Schedule = "linear"
+    lam: float = within(0.95, UNIT)
+    clip_eps: float = within(0.2, NON_NEGATIVE)
+    clip_schedule: Schedule = "constant"
+    target_kl: float | None = within(None, POSITIVE)
+    """An update ends once a minibatch's approximate KL from the old policy is above this."""
+    value_clip_eps: float | None = within(None, NON_NEGATIVE)
+    """How far a value may move in one update, in units of scaled return. None is no limit."""
+    value_coef: float = within(0.5, NON_NEGATIVE)
+    entropy_coef: float = within(0.0, NON_NEGATIVE)
+    entropy_schedule: Schedule = "constant"
+    normalize_observations: bool = False
+    """By their running mean and standard deviation."""
+    scale_rewards: bool = True
+    """By the running standard deviation of the discounted return."""
+    whiten_advantages: bool = True
+    """In each minibatch."""
+    max_grad_norm: float = within(0.5, POSITIVE)
+    data_parallel: bool = False
+    """Split environments and minibatches over the launcher's ranks, or over JAX's devices."""
+    adam_eps: float = within(1e-5, POSITIVE)
+    hidden: tuple[int, ...] = within((64, 64), COUNT)
+    activation: Activation = "tanh"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplayConfig(EnvLearnerConfig):
+    buffer_size: int = within(1_000_000, COUNT)
+    batch_size: int = within(256, COUNT)
+    learning_starts: int = within(1_000, NATURAL)
+    """Steps of uniformly random actions before the first update."""
+    train_every: int = within(1, COUNT)
+    """Steps of each copy between rounds of updates."""
+    gradient_steps: int = within(1, COUNT)
+    """Updates in each round."""
+    max_grad_norm: float | None = within(None, POSITIVE)
+    log_steps: int = within(1_000, COUNT)
+    """Environment steps between records."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SACConfig(ReplayConfig):
+    tau: float = within(0.005, UNIT)
+    """How far the targets move towards the critics at each update."""
+    alpha: float = within(1.0, POSITIVE)
+    """The entropy's weight: at the start with `auto_entropy`, and otherwise throughout."""
+    auto_entropy: bool = True
+    target_entropy: float | None = within(None, FINITE)
+    """None is minus the number of the action's dimensions."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Config(ReplayConfig):
+    """Noise is in units of half the action's range."""
+
+    tau: float = within(0.005, UNIT)
+    policy_delay: int = within(2, COUNT)
+    """Updates of the critics for each one of the actor and the targets."""
+    exploration_noise: float = within(0.1, NON_NEGATIVE)
+    target_noise: float = within(0.2, NON_NEGATIVE)
+    noise_clip: float = within(0.5, NON_NEGATIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(ReplayConfig):
+    schedule: Schedule = "linear"
+    learning_rate: float = within(2.5e-3, NON_NEGATIVE)
+    buffer_size: int = within(100_000, COUNT)
+    batch_size: int = within(64, COUNT)
+    train_every: int = within(4, COUNT)
+    max_grad_norm: float | None = within(10.0, POSITIVE)
+    double_dqn: bool = True
+    n_step: int = within(3, COUNT)
+    target_update_every: int = within(100, COUNT)
+    """Updates between copies of the network to its target."""
+    final_epsilon: float = within(0.05, UNIT)
+    exploration_steps: int = within(15_000, COUNT)
+    """The chance of a random action falls from 1 to `final_epsilon` over this many steps."""
+    prioritized: bool = False
+    priority_alpha: float = within(0.6, UNIT)
+    priority_beta: float = within(0.4, UNIT)
+    """The importance weights' exponent at the start. It rises to 1 over the run."""

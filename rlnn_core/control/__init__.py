@@ -1,0 +1,1 @@
+"""Learning to act in an environment: PPO, SAC, TD3 and DQN."""

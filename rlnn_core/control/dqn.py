@@ -1,0 +1,123 @@
+"""Deep Q-learning (Mnih et al. 2015), with double targets, n-step windows and priorities."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlnn_core.arguments.binding import bind
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.control import DQNConfig
+from rlnn_core.control.env_learner import Metrics
+from rlnn_core.control.experience.priorities import Priorities
+from rlnn_core.control.experience.rollout import Rollout, Transitions
+from rlnn_core.control.networks.critics import QFunction
+from rlnn_core.control.networks.network import stage
+from rlnn_core.control.networks.protocols import TDStep
+from rlnn_core.control.replay_learner import ReplayLearner
+from rlnn_core.maths.distributions import Categorical
+from rlnn_core.maths.targets import q_learning_target
+from rlnn_core.protocols import ValueLoss
+from rlnn_core.runtime.contract import Module
+from rlnn_core.storage.state import Stateful
+
+if TYPE_CHECKING:
+    from rlnn_core.control.envs.making import AnyEnv
+
+
+class DQN(ReplayLearner):
+    """DQN for Discrete actions.
+
+    `q` is your own native module, from observations to [batch, actions]. `target` is called as its
+    default is, and `value_loss` replaces the squared error.
+    """
+
+    algorithm = "dqn"
+    _config_type = DQNConfig
+    _structural = (*ReplayLearner._structural, "prioritized")
+    _discrete = True
+    config: DQNConfig
+
+    def __init__(
+        self,
+        env: AnyEnv,
+        config: DQNConfig | None = None,
+        *,
+        seed: int = 0,
+        device: str | None = None,
+        q: Module | None = None,
+        target: Callable[..., Array] = q_learning_target,
+        value_loss: ValueLoss | None = None,
+    ) -> None:
+        super().__init__(env, config, seed, device)
+        self._note_own(
+            q=q, value_loss=value_loss, target=None if target is q_learning_target else target
+        )
+        config, size = self.config, self._collector.decode.size
+        self.network = network = bind(QFunction, self.engine)(
+            self._modules.make(q, size), adam=self._adam, value_loss=value_loss, device=device
+        )
+        if q is not None:
+            self._modules.probe("q", network.q_values, size)
+        self._networks, self._target = {"network": network}, target
+        self._priorities = (
+            Priorities(config.buffer_size, config.priority_alpha) if config.prioritized else None
+        )
+
+        def best(network: QFunction, inputs: Array) -> Array:
+            return Categorical(network.q_values(inputs)).mode()
+
+        self._greedy = stage(best, network, only=["q"])
+        self._staged_step = stage(self._step, network)
+
+    def _epsilon(self) -> float:
+        left = max(0.0, 1 - self.steps / self.config.exploration_steps)
+        return self.config.final_epsilon + (1 - self.config.final_epsilon) * left
+
+    def _explore_by_policy(self, inputs: HostArray) -> HostArray:
+        wanders = self._rng.random(len(inputs)) < self._epsilon()
+        anywhere = self._rng.integers(self._collector.decode.size, size=len(inputs))
+        if wanders.all():
+            return anywhere
+        return np.where(wanders, anywhere, self.engine.to_numpy(self._greedy(inputs)))
+
+    def _remember(self, rollout: Rollout) -> None:
+        slots = self._replay.add(rollout)
+        if self._priorities is not None:
+            self._priorities.admit(slots)
+
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics:
+        config, priorities = self.config, self._priorities if batch is None else None
+        if priorities is not None:
+            beta = config.priority_beta + (1 - config.priority_beta) * progress
+            slots, weights = priorities.sample(self._rng, config.batch_size, beta)
+            batch = self._replay.batch(slots)._replace(weights=weights)
+        loss, td_errors, grad_norm = self._staged_step(batch or self.sample())
+        metrics = {"loss": loss, "grad_norm": grad_norm}
+        if priorities is not None:
+            self._report([metrics])
+            priorities.update(slots, self.engine.to_numpy(td_errors))
+        if self.updates % config.target_update_every == 0:
+            self.network.hard_update_target()
+        return {**metrics, "epsilon": self._epsilon()}
+
+    def _step(self, network: QFunction, batch: Transitions) -> TDStep[Any]:
+        following = network.target_q_values(batch.next_observations)
+        options = {}
+        if self.config.double_dqn:
+            options["selector_q_values"] = network.q_values(batch.next_observations)
+        backup = partial(
+            self._target, terminated=batch.terminated, gamma=self.config.gamma, **options
+        )
+        if batch.discounts is None:
+            targets = backup(batch.rewards, following)
+        else:  # The target must see the true Q-values, as it need not be linear in them.
+            targets = batch.rewards + batch.discounts * backup(batch.rewards * 0, following)
+        return network.td_step(batch.observations, batch.actions, targets, batch.weights)
+
+    def _parts(self) -> dict[str, Stateful]:
+        own = {} if self._priorities is None else {"replay_priorities": self._priorities}
+        return {**super()._parts(), **own}

@@ -1,0 +1,56 @@
+"""Scoring a policy on fresh episodes."""
+
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from rlnn_core.arrays import HostArray
+from rlnn_core.control.envs.making import EnvSource, make_envs, time_limit
+from rlnn_core.errors import DivergedError, EnvError
+
+_COPIES = 10
+_UNLIMITED_EPISODE_STEPS = 10_000
+
+
+def mean_return(
+    source: EnvSource, act: Callable[[HostArray], HostArray], episodes: int, seed: int
+) -> float:
+    """The mean return of `episodes` whole episodes, of which the i-th is seeded with seed + i."""
+    returns = np.zeros(episodes)
+    with ExitStack() as stack:
+        envs = [stack.enter_context(env) for env in make_envs(source, min(episodes, _COPIES))]
+        # A greedy policy can circle for ever where nothing sets a time limit.
+        limit = time_limit(envs[0]) or _UNLIMITED_EPISODE_STEPS
+        for first in range(0, episodes, len(envs)):
+            live = dict(enumerate(envs[: episodes - first]))
+            observations = np.stack(
+                [env.reset(seed=seed + first + i)[0] for i, env in live.items()]
+            ).astype(envs[0].observation_space.dtype)
+            for _ in range(limit):
+                actions = act(observations)
+                for i, env in list(live.items()):
+                    observations[i], reward, terminated, truncated, _info = env.step(actions[i])
+                    returns[first + i] += _number(reward)
+                    if terminated or truncated:
+                        del live[i]
+                if not live:
+                    break
+            else:
+                warnings.warn(
+                    f"the environment has no time limit, so evaluation stopped at {limit} steps",
+                    stacklevel=1,
+                )
+    score = float(returns.mean())
+    if not math.isfinite(score):
+        raise DivergedError("the environment gave a non-finite reward in evaluation")
+    return score
+
+
+def _number(reward: Any) -> float:
+    if np.ndim(reward):
+        raise EnvError(f"the environment's reward must be a number, got shape {np.shape(reward)}")
+    return float(reward)

@@ -1,0 +1,1 @@
+"""Collecting, checking and storing the steps taken in an environment."""

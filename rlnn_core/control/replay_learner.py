@@ -1,0 +1,141 @@
+"""What SAC, TD3 and DQN share: they act into a replay buffer, and learn from samples of it."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from rlnn_core.arguments import checks
+from rlnn_core.arguments.binding import bind
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.control import ReplayConfig
+from rlnn_core.control.env_learner import EnvLearner, Metrics
+from rlnn_core.control.experience.rollout import Rollout, Transitions
+from rlnn_core.control.experience.validation import checked_rollout, checked_transitions
+from rlnn_core.control.networks.critics import ContinuousQFunction
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, EnvError
+from rlnn_core.maths.schedules import remaining_share
+from rlnn_core.protocols import ValueLoss
+from rlnn_core.runtime.contract import Adam, Module
+from rlnn_core.storage.state import Stateful
+
+if TYPE_CHECKING:
+    from rlnn_core.control.envs.making import AnyEnv
+
+
+class ReplayLearner(EnvLearner):
+    _structural: ClassVar[tuple[str, ...]] = (*EnvLearner._structural, "buffer_size")
+    _discrete = False
+    config: ReplayConfig
+    policy: Any
+
+    def __init__(
+        self, env: AnyEnv, config: ReplayConfig | None, seed: int, device: str | None
+    ) -> None:
+        super().__init__(env, config, seed, device)
+        from rlnn_core.control.experience.replay import ReplayBuffer
+
+        config, collector = self.config, self._collector
+        if not (collector.decode.discrete if self._discrete else collector.decode.bounded):
+            wanted = "a Discrete action space" if self._discrete else "a Box of bounded actions"
+            others = "sac, td3 or ppo" if self._discrete else "ppo, or dqn for a Discrete one"
+            space = collector.envs.single_action_space
+            raise EnvError(f"{self.algorithm} needs {wanted}, got {space}; use {others}")
+        self._replay = ReplayBuffer(
+            config.buffer_size,
+            collector.encode,
+            collector.decode,
+            gamma=config.gamma,
+            n_step=getattr(config, "n_step", 1),
+        )
+        self._adam = Adam(max_grad_norm=config.max_grad_norm or math.inf)
+        self._interval, self._report_steps = config.train_every, config.log_steps
+
+    def remember(self, rollout: Rollout) -> None:
+        """Add a rollout to the replay buffer, as following on from the last one."""
+        self._remember(checked_rollout(rollout, self._collector, bounded=True))
+
+    def sample(self) -> Transitions:
+        """A uniform batch from the replay buffer."""
+        self._require_memories()
+        return self._replay.batch(
+            self._rng.integers(len(self._replay), size=self.config.batch_size)
+        )
+
+    def update(
+        self, batch: Transitions | None = None, *, progress: float = 0.0
+    ) -> dict[str, float]:
+        """One step of each optimiser, on `batch` or else on one from the replay buffer.
+
+        `progress`, from 0 to 1, is how far along the schedules are.
+        """
+        checks.number("progress", progress, checks.UNIT)
+        if batch is not None:
+            batch = checked_transitions(batch, self._collector)
+            if not self._discrete and not (batch.weights is None and batch.discounts is None):
+                raise ArgumentValueError(f"{self.algorithm} takes no weights and no discounts")
+        else:
+            self._require_memories()
+        return self._report([self._updated(batch, progress)])
+
+    def _updated(self, batch: Transitions | None, progress: float) -> Metrics:
+        rate = self.config.learning_rate * remaining_share(self.config.schedule, progress)
+        for network in self._networks.values():
+            network.set_learning_rate(rate)
+        self.updates += 1
+        return {**self._update(batch, progress), "learning_rate": rate, "step": self.steps}
+
+    @abstractmethod
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics: ...
+
+    @abstractmethod
+    def _explore_by_policy(self, inputs: HostArray) -> HostArray: ...
+
+    def _explore(self, inputs: HostArray) -> HostArray:
+        if self.steps >= self.config.learning_starts:
+            return self._sane(self._explore_by_policy(inputs))
+        size = self._collector.decode.size
+        if self._discrete:
+            return self._rng.integers(size, size=len(inputs))
+        return self._rng.uniform(-1, 1, (len(inputs), size)).astype(np.float32)
+
+    def _train_on(self, rollout: Rollout, progress: float) -> list[Metrics]:
+        self._remember(rollout)
+        if self.steps < self.config.learning_starts or not self._replay:
+            return []
+        return [self._updated(None, progress) for _ in range(self.config.gradient_steps)]
+
+    def _remember(self, rollout: Rollout) -> None:
+        self._replay.add(rollout)
+
+    def _require_memories(self) -> None:
+        if not self._replay:
+            raise ArgumentValueError("the replay buffer is empty; call remember(collect()) first")
+
+    def _normal(self, rows: int) -> Array:
+        return self._rng.standard_normal((rows, self._collector.decode.size), np.float32)
+
+    def _twin_critics(
+        self, given: Sequence[Module] | None, value_loss: ValueLoss | None, device: str | None
+    ) -> ContinuousQFunction:
+        if given is not None and not (isinstance(given, (tuple, list)) and len(given) == 2):
+            raise ArgumentTypeError("critics must be a pair of modules, each with its own weights")
+        size = self._collector.decode.size
+        twins = [self._modules.make(q, 1, extra_inputs=size) for q in given or (None, None)]
+        critics = bind(ContinuousQFunction, self.engine)(
+            *twins, adam=self._adam, value_loss=value_loss, device=device
+        )
+        self.policy._require_apart(critics)
+        if given is not None:
+            self._modules.probe("critics", lambda *x: critics.twin_q_values(*x)[1], actions=size)
+        return critics
+
+    def _end_episodes(self) -> None:
+        self._replay.end_episodes()
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {**super()._parts(), "replay": self._replay}

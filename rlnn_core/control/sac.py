@@ -1,0 +1,140 @@
+"""Soft actor-critic (Haarnoja et al. 2018)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rlnn_core.arguments.binding import bind
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.blocks.controller import ControllerState
+from rlnn_core.blocks.entropy_tuner import EntropyTuner, EntropyTunerState
+from rlnn_core.config.control import SACConfig
+from rlnn_core.control.env_learner import Metrics
+from rlnn_core.control.experience.rollout import Transitions
+from rlnn_core.control.networks.actors import StochasticPolicy
+from rlnn_core.control.networks.critics import ContinuousQFunction
+from rlnn_core.control.networks.network import stage
+from rlnn_core.control.replay_learner import ReplayLearner
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
+from rlnn_core.maths.actor_losses import sac_actor_loss
+from rlnn_core.maths.entropy_targets import continuous_target_entropy
+from rlnn_core.maths.targets import twin_q_target
+from rlnn_core.protocols import ValueLoss
+from rlnn_core.runtime.contract import Module
+from rlnn_core.storage.state import Stateful
+
+if TYPE_CHECKING:
+    from rlnn_core.control.envs.making import AnyEnv
+
+
+class SAC(ReplayLearner):
+    """SAC for a Box of bounded actions.
+
+    `actor` and the pair of `critics` are your own native modules, as `StochasticPolicy` and
+    `ContinuousQFunction` describe them. `target` and `actor_loss` are called as their defaults
+    are. `value_loss` replaces the squared error, and `tuner` the `EntropyTuner` of `config`.
+    """
+
+    algorithm = "sac"
+    _config_type = SACConfig
+    config: SACConfig
+
+    def __init__(
+        self,
+        env: AnyEnv,
+        config: SACConfig | None = None,
+        *,
+        seed: int = 0,
+        device: str | None = None,
+        actor: Module | None = None,
+        critics: Sequence[Module] | None = None,
+        target: Callable[..., Array] = twin_q_target,
+        value_loss: ValueLoss | None = None,
+        actor_loss: Callable[..., Array] = sac_actor_loss,
+        tuner: EntropyTuner | None = None,
+    ) -> None:
+        super().__init__(env, config, seed, device)
+        self._note_own(
+            actor=actor,
+            critics=critics,
+            value_loss=value_loss,
+            tuner=tuner,
+            target=None if target is twin_q_target else target,
+            actor_loss=None if actor_loss is sac_actor_loss else actor_loss,
+        )
+        config, size = self.config, self._collector.decode.size
+        self.policy = policy = bind(StochasticPolicy, self.engine)(
+            self._modules.make(actor, 2 * size, gain=0.01),
+            adam=self._adam,
+            actor_loss=actor_loss,
+            device=device,
+        )
+        if actor is not None:
+            self._modules.probe("actor", policy.deterministic_action, size)
+        self.critics = self._twin_critics(critics, value_loss, device)
+        self._networks = {"policy": policy, "critics": self.critics}
+        self.tuner = self._tuner(tuner)
+        self._target = target
+        self._target_entropy = config.target_entropy
+        if self._target_entropy is None:
+            self._target_entropy = continuous_target_entropy(size)
+
+        def sample(policy: StochasticPolicy, inputs: Array, noise: Array) -> Array:
+            return policy.sample_actions(inputs, noise=noise).actions
+
+        self._sample = stage(sample, policy, only=["actor"])
+        self._greedy = stage(StochasticPolicy.deterministic_action, policy, only=["actor"])
+        self._staged_step = stage(self._step, policy, self.critics)
+
+    def _explore_by_policy(self, inputs: HostArray) -> HostArray:
+        return self.engine.to_numpy(self._sample(inputs, self._normal(len(inputs))))
+
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics:
+        batch = batch or self.sample()
+        noise = self._normal(len(batch.rewards)), self._normal(len(batch.rewards))
+        self.tuner.state, metrics = self._staged_step(self.tuner.state, batch, *noise)
+        return dict(metrics)
+
+    def _step(
+        self,
+        policy: StochasticPolicy,
+        critics: ContinuousQFunction,
+        tuned: EntropyTunerState[Any],
+        batch: Transitions,
+        next_noise: Array,
+        noise: Array,
+    ) -> tuple[EntropyTunerState[Any], dict[str, Any]]:
+        config, alpha = self.config, self.engine.xp.exp(tuned.log_alpha)
+        if not config.auto_entropy:
+            alpha = self.engine.zero(alpha) + config.alpha
+        following = policy.sample_actions(batch.next_observations, noise=next_noise)
+        targets = self._target(
+            batch.rewards,
+            *critics.target_twin_q_values(batch.next_observations, following.actions),
+            terminated=batch.terminated,
+            gamma=config.gamma,
+            next_log_probs=following.log_probs,
+            alpha=alpha,
+        )
+        metrics = critics.critic_step(batch.observations, batch.actions, targets)
+        metrics |= policy.actor_step(batch.observations, critics, alpha, noise=noise)
+        if config.auto_entropy:
+            tuned, _ = self.tuner.step(tuned, -metrics["entropy"], self._target_entropy)  # type: ignore[arg-type]
+        critics.soft_update_targets(config.tau)
+        return tuned, {**metrics, "alpha": alpha}
+
+    def _tuner(self, given: EntropyTuner | None) -> EntropyTuner:
+        config, device = self.config, self.runtime.device
+        if given is None:
+            own = bind(EntropyTuner, self.engine)
+            return own(config.learning_rate, device, initial_alpha=config.alpha)
+        if not isinstance(given, EntropyTuner) or given.engine is not self.engine:
+            raise ArgumentTypeError(f"tuner must be this backend's EntropyTuner, got {given!r}")
+        if not config.auto_entropy:
+            raise ArgumentValueError("tuner would never step with auto_entropy off; drop one")
+        given.state = EntropyTunerState(*(self.engine.to_device(x, device) for x in given.state))
+        return given
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {**super()._parts(), "tuner": ControllerState(self.tuner, self.runtime)}

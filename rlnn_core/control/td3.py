@@ -1,0 +1,115 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rlnn_core.arguments.binding import bind
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.control import TD3Config
+from rlnn_core.control.env_learner import Metrics
+from rlnn_core.control.experience.rollout import Transitions
+from rlnn_core.control.networks.actors import DeterministicPolicy
+from rlnn_core.control.networks.critics import ContinuousQFunction
+from rlnn_core.control.networks.network import stage
+from rlnn_core.control.replay_learner import ReplayLearner
+from rlnn_core.maths.actor_losses import td3_actor_loss
+from rlnn_core.maths.targets import td3_target_actions, twin_q_target
+from rlnn_core.protocols import ValueLoss
+from rlnn_core.runtime.contract import Module
+
+if TYPE_CHECKING:
+    from rlnn_core.control.envs.making import AnyEnv
+
+
+class TD3(ReplayLearner):
+    """TD3 for a Box of bounded actions.
+
+    `actor` and the pair of `critics` are your own native modules, as `DeterministicPolicy` and
+    `ContinuousQFunction` describe them. `target` and `actor_loss` are called as their defaults
+    are, and `value_loss` replaces the squared error.
+    """
+
+    algorithm = "td3"
+    _config_type = TD3Config
+    config: TD3Config
+
+    def __init__(
+        self,
+        env: AnyEnv,
+        config: TD3Config | None = None,
+        *,
+        seed: int = 0,
+        device: str | None = None,
+        actor: Module | None = None,
+        critics: Sequence[Module] | None = None,
+        target: Callable[..., Array] = twin_q_target,
+        value_loss: ValueLoss | None = None,
+        actor_loss: Callable[..., Array] = td3_actor_loss,
+    ) -> None:
+        super().__init__(env, config, seed, device)
+        self._note_own(
+            actor=actor,
+            critics=critics,
+            value_loss=value_loss,
+            target=None if target is twin_q_target else target,
+            actor_loss=None if actor_loss is td3_actor_loss else actor_loss,
+        )
+        size = self._collector.decode.size
+        self.policy = policy = bind(DeterministicPolicy, self.engine)(
+            self._modules.make(actor, size, gain=0.01),
+            adam=self._adam,
+            actor_loss=actor_loss,
+            device=device,
+        )
+        if actor is not None:
+            self._modules.probe("actor", policy.act, size)
+        self.critics = self._twin_critics(critics, value_loss, device)
+        self._networks, self._target = {"policy": policy, "critics": self.critics}, target
+        self._greedy = stage(DeterministicPolicy.act, policy, only=["actor"])
+        self._staged_critic_step = stage(self._critic_step, policy, self.critics)
+        self._staged_actor_step = stage(self._actor_step, policy, self.critics)
+
+    def _explore_by_policy(self, inputs: HostArray) -> HostArray:
+        noise = self.config.exploration_noise * self._normal(len(inputs))
+        return np.asarray(np.clip(self.engine.to_numpy(self._greedy(inputs)) + noise, -1, 1))
+
+    def _update(self, batch: Transitions | None, progress: float) -> Metrics:
+        batch = batch or self.sample()
+        metrics = self._staged_critic_step(batch, self._normal(len(batch.rewards)))
+        if self.updates % self.config.policy_delay == 0:
+            metrics |= self._staged_actor_step(batch.observations)
+        return dict(metrics)
+
+    def _critic_step(
+        self,
+        policy: DeterministicPolicy,
+        critics: ContinuousQFunction,
+        batch: Transitions,
+        noise: Array,
+    ) -> dict[str, Any]:
+        config = self.config
+        next_actions = td3_target_actions(
+            policy.target_act(batch.next_observations),
+            noise,
+            sigma=config.target_noise,
+            noise_clip=config.noise_clip,
+        )
+        targets = self._target(
+            batch.rewards,
+            *critics.target_twin_q_values(batch.next_observations, next_actions),
+            terminated=batch.terminated,
+            gamma=config.gamma,
+        )
+        return critics.critic_step(batch.observations, batch.actions, targets)
+
+    def _actor_step(
+        self, policy: DeterministicPolicy, critics: ContinuousQFunction, observations: Array
+    ) -> dict[str, Any]:
+        metrics = policy.actor_step(observations, critics)
+        critics.soft_update_targets(self.config.tau)
+        policy.soft_update_target(self.config.tau)
+        return metrics

@@ -1,1 +1,0 @@
-"""Environments, and the experience that they give."""

@@ -1,0 +1,19 @@
+"""Each fused kernel, under the name of its function. Importing this loads numba."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rlnn_core.engine.cpu_kernels import choices, estimators, groups, ppo_loss, scans
+
+reverse_scan, gae_at_addresses = scans.reverse_scan, scans.gae_at_addresses
+
+FUSED: dict[str, Callable[..., Any]] = {
+    "gae": scans.gae,
+    "masked_gae": estimators.masked_gae,
+    "vtrace": estimators.vtrace,
+    "n_step_returns": estimators.n_step_returns,
+    "group_advantages": groups.group_advantages,
+    "Categorical.sample": choices.sample,
+    "whiten": estimators.whiten,
+    "ppo_loss": ppo_loss.ppo_loss,
+}

@@ -1,0 +1,1 @@
+"""Training language models: GRPO, PPO on tokens, and graphs of your own."""

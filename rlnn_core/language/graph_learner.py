@@ -1,0 +1,196 @@
+"""A learner of language models whose update is one step of a dataflow graph."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rlnn_core.arrays import HostArray
+from rlnn_core.config.language import LanguageConfig
+from rlnn_core.config.settings import Settings
+from rlnn_core.dataflow import Executor, ModelCall, RayExecutor, Step
+from rlnn_core.dataflow.worker import Interface
+from rlnn_core.errors import ArgumentValueError, ConfigError, GraphError
+from rlnn_core.language import interfaces as usual
+from rlnn_core.language.data.examples import Example
+from rlnn_core.language.data.tables import Source
+from rlnn_core.language.episodes import Prompt
+from rlnn_core.language.language_learner import LanguageLearner
+from rlnn_core.language.model.packing import Tokens
+from rlnn_core.language.model_makers import Cast
+from rlnn_core.language.protocols import Sampler, Tokenizer
+from rlnn_core.language.rewards.functions import RewardFunction
+from rlnn_core.language.rewards.weighted import Scored
+from rlnn_core.learner import Record
+from rlnn_core.runtime.contract import Module, as_on_rank_zero
+from rlnn_core.storage.files import Location
+from rlnn_core.storage.state import State, Stateful
+
+_USUAL: dict[str, Interface] = {
+    "generate": usual.generate,
+    "reward": usual.reward,
+    "score": usual.score,
+}
+_log = logging.getLogger("rlnn")
+
+
+class GraphLearner(LanguageLearner):
+    """Trains by `calls`, with the data, rewards, schedule and checkpoints that `config` describes.
+
+    The dataset's one key is `prompt`. The roles `actor`, `ref`, `critic` and `rew` are ready made,
+    and `models` makes any others. `interfaces` adds to `generate`, `reward` and `score`. The other
+    keywords are as for `GRPO`.
+    """
+
+    algorithm = "graph"
+    _config_type: ClassVar[type[Settings]] = LanguageConfig
+
+    def __init__(
+        self,
+        calls: Sequence[ModelCall],
+        config: LanguageConfig | None = None,
+        *,
+        interfaces: Mapping[str, Interface] | None = None,
+        models: Mapping[str, Callable[[], Any]] | None = None,
+        data: Source | None = None,
+        eval_data: Source | None = None,
+        rewards: Sequence[RewardFunction | str] | None = None,
+        model: Module | None = None,
+        tokenizer: Tokenizer | None = None,
+        sampler: Sampler | None = None,
+        device: str | None = None,
+    ) -> None:
+        super().__init__(
+            config, data, eval_data, rewards, tokenizer, device, own_model=model is not None
+        )
+        config, ranks = self.config, self.runtime.ranks
+        self._calls, self._loads = list(calls), 0
+        if missing := sorted({"actor", "rew"} - {call.role for call in calls}):
+            raise GraphError(f"the graph needs a call on the role {missing[0]!r}")
+        if config.use_compile and not self.runtime.compiles:
+            _log.warning("use_compile does not apply on %s, which runs eagerly", self.engine.name)
+        model = None if model is None else as_on_rank_zero(self.runtime, model)
+        device = None if config.ray_gpus else self.runtime.device
+        cast = Cast(
+            self.engine.name,
+            device,
+            config,
+            self._folder,
+            self.tokenizer,
+            self._task.rewards,
+            sampler,
+            model,
+        )
+        makers, known = {**cast.makers(), **(models or {})}, {**_USUAL, **(interfaces or {})}
+        if config.executor == "local":
+            self.executor = Executor(calls, makers, interfaces=known, ranks=ranks)
+        else:
+            needs: Any = {
+                "address": config.ray_address,
+                "cpus": config.ray_cpus,
+                "gpus": self._gpus_each(),
+            }
+            self.executor = RayExecutor(calls, makers, interfaces=known, **needs)
+        for role in self.executor.changing:
+            self.executor.require(role, "state", "restore")
+
+    @property
+    def model(self) -> Module:
+        """The actor's native module."""
+        if self.config.executor != "local":
+            raise ArgumentValueError("the model lives in a Ray worker; use weights() or export()")
+        return self.executor.ask("actor", "module")
+
+    def weights(self) -> dict[str, HostArray]:
+        """A copy of the actor's weights that train, under the same names on every backend."""
+        return dict(self.executor.ask("actor", "weights"))
+
+    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+        self._loads += 1
+        return super().load(path, replay=replay)
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _gpus_each(self) -> float:
+        """Local Ray believes whatever it is told, so the count is checked here."""
+        config, replicas = self.config, len({call.model_name for call in self._calls})
+        present = sum(name.startswith(("cuda:", "gpu:")) for name in self.engine.devices())
+        if config.ray_address is not None:
+            return config.ray_gpus
+        if config.ray_gpus * replicas > present:
+            raise ConfigError(
+                f"ray_gpus={config.ray_gpus:g} for each of {replicas} replicas is more than the "
+                f"{present} GPUs here"
+            )
+        on_gpu = present and not self.runtime.device.startswith("cpu")
+        return config.ray_gpus or (100 // math.ceil(replicas / present) / 100 if on_gpu else 0.0)
+
+    def _round(self, examples: Sequence[Example], uniform: HostArray, rate: float) -> Record:
+        groups = [
+            group for group in range(len(examples)) for _ in range(self.config.num_generations)
+        ]
+        prompts = [
+            Prompt(self._tokens[examples[group].key], examples[group], group, noise)
+            for group, noise in zip(groups, uniform, strict=True)
+        ]
+        context = {"trainer_state": self._trainer_state(), "batch_step": self.batch_steps}
+        step = self.executor.run(
+            {"prompt": prompts}, learning_rate=rate, loads=self._loads, **context
+        )
+        record: Record = {}
+        for call in self._calls:
+            prefix = "" if call.role == "actor" else f"{call.role}_"
+            record |= {prefix + name: x for name, x in step.stats[call.name].items()}
+        seconds = {f"seconds/{name}": x for name, x in step.seconds.items()}
+        return {**record, **self._reward_metrics(step), **seconds}
+
+    def _reward_metrics(self, step: Step) -> Record:
+        """Of the last call in the list that gives rewards."""
+        for call in reversed(self._calls):
+            key, parts = (call.output_key_remap.get(name, name) for name in ("rew", "rew_parts"))
+            if call.interface_impl.type_ == "reward" and key in call.output_keys:
+                rows = step.data[parts] if parts in call.output_keys else [{}]
+                by_name = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+                (replies,) = (
+                    k for k in call.input_keys if call.input_key_remap.get(k, k) == "input_ids"
+                )
+                length = float(np.mean([len(reply.token_ids) for reply in step.data[replies]]))
+                return {
+                    **Scored(np.array(step.data[key]), by_name).metrics(),
+                    "completion_length": length,
+                }
+        return {}
+
+    def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]:
+        return list(
+            self.executor.ask("actor", "complete", prompts, self.config.eval_max_new_tokens)
+        )
+
+    def _judged(self, examples: Sequence[Example], replies: Sequence[Tokens]) -> float:
+        return float(self.executor.ask("rew", "accuracy", examples, replies, self._trainer_state()))
+
+    def _export_model(self, folder: Path) -> None:
+        self.executor.ask("actor", "export", folder)
+
+    def _parts(self) -> dict[str, Stateful]:
+        trained = {call.role for call in self._calls if call.is_train}
+        roles = {
+            role: _RoleState(self.executor, role, role in trained)
+            for role in self.executor.changing
+        }
+        return {**super()._parts(), **roles}
+
+
+class _RoleState:
+    def __init__(self, executor: Executor, role: str, trains: bool) -> None:
+        self._executor, self._role, self._trains = executor, role, trains
+
+    def state(self) -> State:
+        return dict(self._executor.ask(self._role, "state", self._trains))
+
+    def restore(self, state: State) -> None:
+        self._executor.ask(self._role, "restore", state, changes=True)

@@ -1,0 +1,215 @@
+"""What the learners of language models share: prompts, rewards, evaluation and the loop."""
+
+import logging
+import math
+import shutil
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from rlnn_core.arguments import checks
+from rlnn_core.arrays import HostArray
+from rlnn_core.config.language import LanguageConfig
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ConfigError, DataError
+from rlnn_core.language.data.examples import Example, Prompt, read_examples, report
+from rlnn_core.language.data.schedule import Plan
+from rlnn_core.language.data.tables import Source
+from rlnn_core.language.data.task import Task
+from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
+from rlnn_core.language.model.packing import Tokens
+from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
+from rlnn_core.language.protocols import Tokenizer
+from rlnn_core.language.rewards.functions import RewardFunction, TrainerState
+from rlnn_core.learner import Callback, Counters, Learner, Record
+from rlnn_core.storage.files import Location, writing
+from rlnn_core.storage.state import Stateful
+
+_GENERATION = "generation_config.json"
+_log = logging.getLogger("rlnn")
+
+
+class LanguageLearner(Learner):
+    """`data`, `eval_data` and `rewards` replace the settings of those names."""
+
+    _structural: ClassVar[tuple[str, ...]] = ("lora", *Plan.ORDER)
+    config: LanguageConfig
+
+    def __init__(
+        self,
+        config: LanguageConfig | None,
+        data: Source | Task | None,
+        eval_data: Source | None,
+        rewards: Sequence[RewardFunction | str] | None,
+        tokenizer: Tokenizer | None,
+        device: str | None,
+        *,
+        own_model: bool,
+    ) -> None:
+        """All that can be wrong with the data is found here, before a model is loaded."""
+        self._configure(config)
+        config = self.config
+        self._start_runtime(device)
+        self._task = data if isinstance(data, Task) else Task.read(config, data, eval_data, rewards)
+        if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
+            raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
+        self._folder = (
+            None if own_model and tokenizer is not None else find_model(config.model_name)
+        )
+        if tokenizer is None:
+            tokenizer = HubTokenizer(self._folder, config)  # type: ignore[arg-type]
+        elif not isinstance(tokenizer, Tokenizer):
+            raise ArgumentTypeError(
+                "tokenizer must have stop_ids, encode and decode, or be left out"
+            )
+        self.tokenizer = tokenizer
+        self._tokens = self._tokenized(self._task.train + self._task.held_out)
+        if self._folder is not None and not own_model:
+            self._require_room(longest_sequence(read_config(self._folder)))
+        self._plan = Plan(config, len(self._task.train))
+        self._total = self._plan.total
+        self.updates = 0
+        self.batch_steps = 0
+        """Batches of `batch_size` prompts so far, which the settings call steps."""
+
+    @property
+    def steps(self) -> int:
+        """Updates so far."""
+        return self.updates
+
+    def learn(self, steps: int | None = None, *, callbacks: Sequence[Callback] = ()) -> Self:
+        """Train until `steps` updates in all, by default as many as the settings give."""
+        self._total = self._plan.total if steps is None else checks.whole_number("steps", steps)
+        while self.updates < self._total and not self._stops():
+            record = self.step()
+            for callback in callbacks:
+                callback(self, record)
+        self._stopping, self._total = False, self._plan.total
+        return self
+
+    def step(self) -> Record:
+        """One update on the next prompts: sample, score and train. Returns its record."""
+        config = self.config
+        examples = [self._task.train[index] for index in self._plan.indices(self.updates)]
+        rate = self._plan.learning_rate(self.updates, self._total)
+        # Drawn for every row and position, so that no way of batching them changes the result.
+        shape = len(examples) * config.num_generations, config.max_new_tokens
+        uniform = np.random.default_rng([config.seed, 3, self.updates]).random(shape, np.float32)
+        metrics = self._round(examples, uniform, rate)
+        if metrics.get("unscored") == shape[0]:
+            _log.warning("no reward scored any completion of update %d", self.updates + 1)
+        self.updates += 1
+        self.batch_steps += math.ceil(len(examples) / config.batch_size)
+        self._require_finite({name: x for name, x in metrics.items() if x is not None})
+        counts = {"steps": self.updates, "update": self.updates, "batch_step": self.batch_steps}
+        return {**counts, "lr": rate, **metrics}
+
+    def evaluate(self) -> float:
+        """Greedy accuracy on the first `eval_samples` of one shuffle of the held-out examples.
+
+        If no reward compares answers, it is the mean reward instead.
+        """
+        return self._accuracy(self._some(self._task.held_out, self.config.eval_samples, 0))
+
+    def evaluate_on_training(self) -> tuple[int, float]:
+        """How many training examples were drawn, afresh at each update, and their accuracy."""
+        examples = self._some(self._task.train, self.config.eval_subset_size, self.updates)
+        return len(examples), self._accuracy(examples)
+
+    def reply(self, prompts: Sequence[Prompt]) -> list[str]:
+        """The greedy reply to each prompt."""
+        if isinstance(prompts, str):
+            raise ArgumentTypeError("prompts must be a list; put the one prompt in brackets")
+        examples = read_examples([{"prompt": prompt} for prompt in prompts], "prompts", None, None)
+        tokens = self._tokenized(examples)
+        return [
+            reply_text(self.tokenizer, ids)
+            for ids in self._greedy([tokens[x.key] for x in examples])
+        ]
+
+    def export(self, path: Location) -> None:
+        """Write the model and its tokenizer as a folder that transformers and mlx-lm load."""
+        self.runtime.ranks.first(lambda: self._export(Path(path).absolute()))
+
+    def _export(self, folder: Path) -> None:
+        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+            raise ArgumentValueError(f"{folder} already exists; export to a new or empty folder")
+        partial = folder.with_name(f".{folder.name}.partial")
+        with writing(folder):
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            try:
+                self._export_model(partial)
+                if isinstance(self.tokenizer, HubTokenizer):
+                    self.tokenizer.save(partial)
+                if self._folder is not None and (self._folder / _GENERATION).exists():
+                    shutil.copyfile(self._folder / _GENERATION, partial / _GENERATION)
+                partial.replace(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+        notes = super().load(path, replay=replay)
+        if replay and self._opened(path).about.get("data") != self._task.fingerprint():
+            _log.warning("the data or its held-out share has changed since %s was saved", path)
+        return notes
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release any workers."""
+
+    @abstractmethod
+    def _round(self, examples: Sequence[Example], uniform: HostArray, rate: float) -> Record: ...
+
+    @abstractmethod
+    def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def _judged(self, examples: Sequence[Example], replies: Sequence[Tokens]) -> float: ...
+
+    @abstractmethod
+    def _export_model(self, folder: Path) -> None: ...
+
+    def _parts(self) -> dict[str, Stateful]:
+        return {"counters": Counters(updates=self, batch_steps=self)}
+
+    def _about(self) -> dict[str, Any]:
+        return {**super()._about(), "data": self._task.fingerprint()}
+
+    def _trainer_state(self) -> TrainerState:
+        return TrainerState(self.updates, self._total)
+
+    def _accuracy(self, examples: Sequence[Example]) -> float:
+        # Like lengths share a batch, and so less padding.
+        examples = sorted(examples, key=lambda example: len(self._tokens[example.key]))
+        replies = self._greedy([self._tokens[example.key] for example in examples])
+        return self._judged(examples, replies)
+
+    def _some(self, examples: Sequence[Example], count: int, draw: int) -> list[Example]:
+        order = np.random.default_rng([self.config.seed, 4, draw]).permutation(len(examples))
+        return [examples[index] for index in order[: count or None]]
+
+    def _tokenized(self, examples: Sequence[Example]) -> dict[str, tuple[int, ...]]:
+        limit, tokens, cut = self.config.max_prompt_length, {}, []
+        for example in examples:
+            try:
+                ids = self.tokenizer.encode(example.prompt)
+            except Exception as error:
+                raise DataError(f"{example.place}: cannot tokenise the prompt: {error}") from error
+            if len(ids) == 0:
+                raise DataError(f"{example.place}: the prompt has no tokens")
+            cut += [example] * (len(ids) > limit)
+            tokens[example.key] = tuple(ids[-limit:])
+        report(cut, f"prompts are over max_prompt_length={limit} tokens, and keep their end")
+        return tokens
+
+    def _require_room(self, limit: int | None) -> None:
+        prompt = max(map(len, self._tokens.values()))
+        for name in ("max_new_tokens", "eval_max_new_tokens"):
+            if limit is not None and prompt + getattr(self.config, name) > limit:
+                raise ConfigError(
+                    f"the longest prompt's {prompt} tokens and {name}={getattr(self.config, name)} "
+                    f"exceed the {limit} that this model reads; lower that or max_prompt_length"
+                )

@@ -1,0 +1,1 @@
+"""Loading a language model, running it over completions, and training it."""

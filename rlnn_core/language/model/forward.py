@@ -1,0 +1,142 @@
+"""One copy of a language model, and the passes over completions that it makes."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.language import LanguageConfig
+from rlnn_core.errors import ArgumentTypeError
+from rlnn_core.language.model import packing
+from rlnn_core.language.model.packing import Packed, Shapes, Tokens
+from rlnn_core.language.protocols import LanguageModel
+from rlnn_core.language.sampling.generation import Generator
+from rlnn_core.maths.linear_scores import linear_log_probs
+from rlnn_core.nn.mlp import MLP
+from rlnn_core.ranks import ALONE, Ranks
+from rlnn_core.runtime.contract import Module, Runtime
+
+
+class Sequences(NamedTuple):
+    """Rows of a prompt and its completion. A table of per-token values is [rows, `width`]."""
+
+    prompts: Sequence[Tokens]
+    completions: Sequence[Tokens]
+
+    @property
+    def width(self) -> int:
+        return max(map(len, self.completions), default=1)
+
+    def mask(self) -> HostArray:
+        return np.arange(self.width) < np.array(list(map(len, self.completions)), int)[:, None]
+
+    def table(self, rows: Sequence[Any]) -> HostArray:
+        """From each row's values for its tokens, or one value for them all."""
+        pairs = zip(rows, map(len, self.completions), strict=True)
+        spread = [
+            np.full(length, row) if np.ndim(row) == 0 else row[:length] for row, length in pairs
+        ]
+        return packing.padded(spread, (len(rows), self.width), np.float32)
+
+    def on_last_tokens(self, rewards: Sequence[float]) -> HostArray:
+        table = np.zeros((len(rewards), self.width))
+        table[np.arange(len(rewards)), [len(tokens) - 1 for tokens in self.completions]] = rewards
+        return table
+
+    def share(self, rows: Sequence[int], ranks: Ranks) -> Sequence[int]:
+        """One rank's part of `rows`, by tokens."""
+        return rows[ranks.share([len(self.completions[row]) for row in rows])]
+
+
+class Replica:
+    """Its output for a token is the log-probability, or for a `critic` the value before it."""
+
+    def __init__(
+        self, runtime: Runtime, model: Module, config: LanguageConfig, *, critic: bool = False
+    ) -> None:
+        if not isinstance(model, LanguageModel):
+            raise ArgumentTypeError(
+                f"model must have prefill, extend, select and head, got {type(model).__name__}"
+            )
+        self.runtime, self.config = runtime, config
+        self.model = runtime.adopt(model, "model")
+        self.modules = [self.model]
+        if critic:
+            head = MLP((model.head()[0].shape[1], 1), output_gain=0.0)
+            self.modules.append(runtime.module(head, head.init(np.random.default_rng(0))))
+        self.compiled = runtime.compiles and config.use_compile
+        # A model with a static cache compiles its own layers, whatever `use_compile` says.
+        bucketed = self.compiled or getattr(model, "static_cache", False)
+        longest = min(config.max_new_tokens, config.max_completion_length)
+        self._shapes = Shapes(bucketed, config.max_prompt_length, longest)
+        self.generate = Generator(
+            runtime, self.model, config.sample_batch_size, config.max_prompt_length
+        )
+        self._staged: Callable[[bool], Any] = cache(
+            lambda entropy: runtime.stage(
+                partial(self._scores, entropy), *self.modules, compiled=self.compiled
+            )
+        )
+
+    def outputs(self, modules: Sequence[Module], packed: Packed, **options: Any) -> Any:
+        """Log-probs are under the settings of sampling, so that a ratio starts at 1."""
+        config, xp, (model, *value_head) = self.config, self.runtime.engine.xp, modules
+        packed = self.runtime.split(packed)
+        hidden = packing.completion_hidden(self.runtime.engine, model, packed)
+        if value_head:
+            return value_head[0](xp.astype(hidden, xp.float32))[..., 0]
+        weight, bias = model.head()
+        options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
+        return linear_log_probs(
+            hidden,
+            weight,
+            packed.token_ids,
+            packed.mask,
+            bias=bias,
+            frozen_head=getattr(model, "frozen_head", False),
+            temperature=config.temperature,
+            **options,
+        )
+
+    def score(
+        self, sequences: Sequences, *, entropy: bool = False, ranks: Ranks = ALONE
+    ) -> list[HostArray]:
+        """Tables of outputs, and of entropies if asked, with no gradient. `ranks` share it out."""
+        rows, width = len(sequences.prompts), sequences.width
+        tables = np.zeros((1 + entropy, rows, width), np.float32)
+        for part, packed, _ in self.micro_batches(
+            sequences, sequences.share(range(rows), ranks), {}
+        ):
+            for table, output in zip(tables, self._staged(entropy)(packed), strict=True):
+                values = self.runtime.engine.to_numpy(output)[: len(part), :width]
+                table[part, : values.shape[1]] = values
+        return list(np.where(sequences.mask(), np.sum(ranks.gather(tables), axis=0), 0))
+
+    def micro_batches(
+        self, sequences: Sequences, rows: Sequence[int], tables: Mapping[str, HostArray]
+    ) -> Iterator[tuple[list[int], Packed, dict[str, HostArray]]]:
+        """Each part's rows, their tokens, and their slice of each table, padded alike."""
+        prompts, completions = sequences
+        budget = self.config.micro_batch_tokens
+        for part in packing.micro_batches(prompts, completions, rows, budget, self._shapes):
+            packed = packing.pack(
+                [prompts[r] for r in part], [completions[r] for r in part], self._shapes
+            )
+            shape = packed.mask.shape
+            cut = {
+                k: packing.padded(list(x[part, : shape[1]]), shape, np.float32)
+                for k, x in tables.items()
+            }
+            yield part, packed, cut
+
+    def _scores(self, entropy: bool, *arguments: Any) -> list[Array]:
+        *modules, packed = arguments
+        if not entropy:
+            return [self.outputs(modules, packed)]
+        if self.config.top_k == 0 and self.config.top_p == 1:
+            return list(self.outputs(modules, packed, entropy=True))
+        # Over the whole vocabulary: truncated, every confident token would tie at 0.
+        whole = self.outputs(modules, packed, entropy=True, top_k=None, top_p=1.0)
+        return [self.outputs(modules, packed), whole.entropy]

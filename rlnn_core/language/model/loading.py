@@ -1,0 +1,79 @@
+"""Loading a pretrained model for training, alike on every backend."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlnn_core.config.language import LanguageConfig, LoRAConfig
+from rlnn_core.errors import ConfigError, ModelError, RlnnError
+from rlnn_core.language.model.folder import is_quantized, read_config
+from rlnn_core.language.model.packing import completion_hidden, pack
+from rlnn_core.language.protocols import LoadOptions
+from rlnn_core.runtime.contract import Module, Runtime
+
+_RANK_IF_QUANTIZED = 8
+_log = logging.getLogger("rlnn")
+
+
+def load_model(runtime: Runtime, folder: Path, config: LanguageConfig) -> Module:
+    lora, on_cpu = config.lora, runtime.device.startswith("cpu")
+    if lora.rank == 0 and is_quantized(read_config(folder)):
+        lora = replace(lora, rank=_RANK_IF_QUANTIZED)
+        _log.warning("quantised weights cannot train, so LoRA is on, with lora.rank=%d", lora.rank)
+    if lora.rank == 0 and lora != LoRAConfig():
+        _log.warning("lora.rank is 0, so the rest of lora is ignored and every weight trains")
+    bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
+    try:
+        model = runtime.engine.language_model(folder, LoadOptions(lora, bfloat16), runtime.device)
+        model = runtime.adopt(model, "model")
+        if hasattr(model, "plain_logits"):
+            _require_plain_results(runtime, model, loosely=bfloat16)
+    except RlnnError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"{runtime.engine.name} cannot use the model in {folder}: {error!r}"
+        ) from error
+    if lora.rank:
+        _start_adapters(runtime, model, config.seed)
+    return model
+
+
+def require_targets(targets: tuple[str, ...], layers: set[str]) -> None:
+    """`layers` are the last parts of the names of a model's linear layers."""
+    if not targets or not set(targets) <= layers:
+        raise ConfigError(
+            f"lora.targets is {list(targets)}, but this model's layers are {sorted(layers)}"
+        )
+
+
+def _start_adapters(runtime: Runtime, model: Module, seed: int) -> None:
+    """A is drawn by NumPy and B is 0, so that every backend starts from the same adapters."""
+    rng, start = np.random.default_rng([seed, 2]), {}
+    for name, weight in sorted(model.to_stored(runtime.weights(model, trained=True)).items()):
+        bound = 1 / math.sqrt(weight.shape[1]) if name.endswith("lora_A") else 0.0
+        start[name] = rng.uniform(-bound, bound, weight.shape).astype(np.float32)
+    runtime.set_weights(model, model.from_stored(start))
+
+
+def _require_plain_results(runtime: Runtime, model: Module, *, loosely: bool) -> None:
+    """A library has hundreds of architectures, and some cap their logits or keep other state."""
+    prompts, completions = [(3, 4), (5, 6, 7, 8)], [[9, 10, 11], [12, 13, 14]]
+
+    def both(model: Module, packed: Any, whole: Any) -> tuple[Any, Any]:
+        weight, bias = model.head()
+        hidden = completion_hidden(runtime.engine, model, packed)[0]
+        ours = runtime.engine.xp.astype(hidden, weight.dtype) @ weight.T
+        return ours if bias is None else ours + bias, model.plain_logits(whole)[0, 1:4]
+
+    inputs = pack(prompts, completions), np.array([[*prompts[0], *completions[0]]], np.int32)
+    ours, plain = map(runtime.engine.to_numpy, runtime.stage(both, model, compiled=False)(*inputs))
+    if not np.linalg.norm(ours - plain) <= (0.2 if loosely else 0.01) * np.linalg.norm(plain):
+        raise ModelError(
+            "this architecture's logits are not a linear layer on attention over a KV cache, or "
+            "are not finite; wrap it in a LanguageModel of your own"
+        )

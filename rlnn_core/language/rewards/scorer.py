@@ -1,0 +1,98 @@
+"""The role that gives rewards: functions, a reward model, or both."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.language import LanguageConfig, LoRAConfig
+from rlnn_core.errors import ModelError
+from rlnn_core.language.data.examples import Example
+from rlnn_core.language.model import packing
+from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
+from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
+from rlnn_core.language.protocols import LoadOptions, Tokenizer
+from rlnn_core.language.rewards.functions import Sample, TrainerState
+from rlnn_core.language.rewards.weighted import Rewards, Scored
+from rlnn_core.runtime.contract import Module, Runtime
+from rlnn_core.storage.tensors import mapped
+
+_SCORE = "score.weight"
+
+
+class Judge:
+    def __init__(
+        self, runtime: Runtime, config: LanguageConfig, rewards: Rewards, tokenizer: Tokenizer
+    ) -> None:
+        self._rewards, self._tokenizer = rewards, tokenizer
+        if config.reward_model:
+            rewards.model = RewardModel(runtime, config)
+
+    def score(
+        self, examples: Sequence[Example], replies: Sequence[packing.Tokens], state: TrainerState
+    ) -> Scored:
+        return self._rewards(self._samples(examples, replies), state)
+
+    def accuracy(
+        self, examples: Sequence[Example], replies: Sequence[packing.Tokens], state: TrainerState
+    ) -> float:
+        return self._rewards.accuracy(self._samples(examples, replies), state)
+
+    def _samples(
+        self, examples: Sequence[Example], replies: Sequence[packing.Tokens]
+    ) -> list[Sample]:
+        pairs = zip(examples, replies, strict=True)
+        return [
+            Sample(example, reply_text(self._tokenizer, ids), list(ids)) for example, ids in pairs
+        ]
+
+
+class RewardModel:
+    """A Hugging Face sequence classifier with one label, read at a conversation's last token."""
+
+    def __init__(self, runtime: Runtime, config: LanguageConfig) -> None:
+        folder = find_model(str(config.reward_model))
+        self._runtime, self._weight = runtime, _score_weight(folder)
+        self._tokenizer = HubTokenizer(folder, replace(config, use_chat_template=True))
+        self._limit = longest_sequence(read_config(folder)) or 2**31
+        self._budget = config.micro_batch_tokens
+        model = runtime.engine.language_model(
+            folder, LoadOptions(LoRAConfig(), False, True), runtime.device
+        )
+        compiled = runtime.compiles and getattr(model, "static_cache", False)
+        self._shapes = packing.Shapes(compiled, self._limit, 1)
+        self._last_hidden = runtime.stage(
+            self._run, runtime.adopt(model, "reward_model"), compiled=compiled
+        )
+
+    def __call__(self, samples: Sequence[Sample]) -> list[float]:
+        whole = [
+            self._tokenizer.encode_with_reply(x.example.prompt, x.text)[-self._limit :]
+            for x in samples
+        ]
+        scores, nothing = np.zeros(len(whole)), [[0]] * len(whole)
+        for part in packing.micro_batches(
+            whole, nothing, range(len(whole)), self._budget, self._shapes
+        ):
+            packed = packing.pack([whole[row] for row in part], nothing[: len(part)], self._shapes)
+            scores[part] = (
+                self._runtime.engine.to_numpy(self._last_hidden(packed))[: len(part)] @ self._weight
+            )
+        return list(scores.tolist())
+
+    def _run(self, model: Module, packed: packing.Packed) -> Array:
+        return packing.prompt_states(self._runtime.engine, model, packed, 0)[0]
+
+
+def _score_weight(folder: Path) -> HostArray:
+    for path in folder.glob("model*.safetensors"):
+        stored = dict(mapped(path))
+        if _SCORE in stored and len(weight := stored[_SCORE]) == 1 and "score.bias" not in stored:
+            # NumPy has no bfloat16, which is the top half of a float32.
+            wide = (weight.astype("<u4") << 16).view("<f4") if weight.dtype == np.uint16 else weight
+            return np.array(wide[0], np.float32)
+    raise ModelError(
+        f"reward_model {folder} is not a sequence classifier with one label and no bias"
+    )

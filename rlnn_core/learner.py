@@ -1,0 +1,134 @@
+"""What every learner can do: stop when asked, and save and load all that it has learnt."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from rlnn_core.arguments.binding import Bound
+from rlnn_core.config.settings import Settings
+from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
+from rlnn_core.runtime.contract import Runtime, start_runtime
+from rlnn_core.storage.checkpoint import Checkpoint, open_checkpoint, write_checkpoint
+from rlnn_core.storage.files import Location
+from rlnn_core.storage.state import State, Stateful, nested, part_of, require_layout
+
+Record: TypeAlias = dict[str, Any]
+Callback: TypeAlias = Callable[[Any, Record], object]
+"""Called with the learner and its latest record. It may call the learner's `stop`."""
+
+_REPLAY = "replay"
+_OF_REPLAY = ("buffer_size", "prioritized")
+
+
+class Learner(Bound, ABC):
+    algorithm: ClassVar[str]
+    _config_type: ClassVar[type[Settings]]
+    _structural: ClassVar[tuple[str, ...]] = ()
+    """The settings that give stored arrays their meaning, and so may not change on loading."""
+    config: Any
+    runtime: Runtime
+    _stopping = False
+
+    @property
+    @abstractmethod
+    def steps(self) -> int: ...
+
+    def stop(self) -> None:
+        """Have `learn` return after the current step. A callback or signal handler may call it."""
+        self._stopping = True
+
+    def save(self, path: Location, *, notes: Mapping[str, Any] | None = None) -> None:
+        """Write a checkpoint into the folder `path`. One that is there stays whole until then.
+
+        `notes` are any JSON values, which `load` gives back.
+        """
+        about = {**self._about(), "notes": dict(notes or {})}
+        try:
+            json.dumps(about)
+        except (TypeError, ValueError) as error:
+            raise ArgumentTypeError(f"notes must hold only JSON values: {error}") from None
+        self.runtime.ranks.first(lambda: write_checkpoint(path, about, self._state()))
+
+    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+        """Go on from a checkpoint, and return its notes. If it does not fit, nothing changes.
+
+        Without `replay`, a stored replay buffer is not read.
+        """
+        checkpoint = self._opened(path)
+        parts = {
+            k: part for k, part in self._parts().items() if replay or not k.startswith(_REPLAY)
+        }
+        settings = self._stored_config()
+        for name in self._structural:
+            theirs = checkpoint.about.get("config", {}).get(name)
+            ours = settings[name]
+            if theirs != ours and (replay or name not in _OF_REPLAY):
+                raise CheckpointError(f"{path} was made with {name}={theirs!r}, and not {ours!r}")
+        stored = checkpoint.state() if replay else checkpoint.state(without=_REPLAY)
+        own = nested({name: part.state() for name, part in parts.items()})
+        require_layout(stored, own, path, growing=f"{_REPLAY}.")
+        for name, part in parts.items():
+            part.restore(part_of(stored, name))
+        return dict(checkpoint.about.get("notes", {}))
+
+    @abstractmethod
+    def _parts(self) -> dict[str, Stateful]: ...
+
+    def _state(self) -> State:
+        return nested({name: part.state() for name, part in self._parts().items()})
+
+    def _about(self) -> dict[str, Any]:
+        config = self._stored_config()
+        return {"algorithm": self.algorithm, "backend": self.engine.name, "config": config}
+
+    def _stored_config(self) -> dict[str, Any]:
+        own = {setting.name for setting in fields(self._config_type)}
+        config = {name: x for name, x in asdict(self.config).items() if name in own}
+        return dict(json.loads(json.dumps(config, default=repr)))  # A setting may be a function.
+
+    @classmethod
+    def _opened(cls, path: Location) -> Checkpoint:
+        checkpoint = open_checkpoint(path)
+        if (theirs := checkpoint.about.get("algorithm")) != cls.algorithm:
+            raise CheckpointError(f"{path} is a checkpoint of {theirs}, and not of {cls.algorithm}")
+        return checkpoint
+
+    def _configure(self, config: Settings | None) -> None:
+        self.config = self._config_type() if config is None else config
+        if not isinstance(self.config, self._config_type):
+            wanted = self._config_type.__name__
+            raise ArgumentTypeError(f"config must be a {wanted}, got {type(config).__name__}")
+
+    def _start_runtime(self, device: str | None) -> None:
+        parallel = getattr(self.config, "data_parallel", False)
+        self.runtime = start_runtime(self.engine, device, data_parallel=parallel)
+
+    def _stops(self) -> bool:
+        """If one rank is asked to, all do."""
+        return any(self.runtime.ranks.gather(self._stopping))
+
+    def _require_finite(self, values: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in values.items():
+            if not np.isfinite(value).all():
+                raise DivergedError(
+                    f"training diverged at step {step or self.steps}: {name} is not finite; "
+                    "lower learning_rate"
+                )
+
+
+class Counters:
+    """Plain attributes of any objects, as one part of a checkpoint."""
+
+    def __init__(self, **owners: object) -> None:
+        self._owners = owners
+
+    def state(self) -> State:
+        return {name: getattr(owner, name) for name, owner in self._owners.items()}
+
+    def restore(self, state: State) -> None:
+        for name, owner in self._owners.items():
+            setattr(owner, name, state[name])

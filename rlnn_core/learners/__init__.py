@@ -1,1 +1,0 @@
-"""Learning algorithms, each written once against `Runtime`."""

@@ -1,1 +1,0 @@
-"""Sampling from, scoring with and training a language model, on any backend."""

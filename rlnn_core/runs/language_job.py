@@ -1,0 +1,113 @@
+"""Runs of the learners of language models."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from rlnn_core.arguments.binding import bind
+from rlnn_core.config.language import LanguageConfig
+from rlnn_core.config.references import anchored, anchored_function
+from rlnn_core.engine import BaseEngine
+from rlnn_core.language.grpo import GRPO
+from rlnn_core.language.language_learner import LanguageLearner
+from rlnn_core.learner import Record
+from rlnn_core.language.token_ppo import TokenPPO
+from rlnn_core.storage.files import writing
+from rlnn_core.language.data.schedule import Plan
+from rlnn_core.language.data.task import ADDITION, Task
+from rlnn_core.runs.job import Job, crossed
+from rlnn_core.runs.terminal import TERMINAL
+
+MODEL = "model"
+_LEARNERS = {learner.algorithm: learner for learner in (GRPO, TokenPPO)}
+_SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
+
+
+class LanguageJob(Job):
+    unit = "update"
+    identity = ("model_name", "seed")
+    splitting = ("seed", "eval_fraction")
+
+    def __init__(self, algorithm: str, config: LanguageConfig) -> None:
+        super().__init__(algorithm, _anchored(config))
+        self._read = Task.read(config)
+        self.task = Path(config.data).name if config.data else ADDITION
+        self.total = Plan(config, len(self._read.train)).total
+        self._batch_steps = (0, 0)
+        """Before and after the latest update."""
+
+    def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> LanguageLearner:
+        config = self.config
+        if not training:
+            config = replace(config, executor="local", ray_address=None, ray_gpus=0.0)
+        if not training and self.algorithm == GRPO.algorithm:
+            config = replace(config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=False)
+        learner: Any = bind(_LEARNERS[self.algorithm], engine)
+        return learner(config, data=self._read, device=device)  # type: ignore[no-any-return]
+
+    def begin(self, learner: LanguageLearner) -> None:
+        self._batch_steps = (learner.batch_steps, learner.batch_steps)
+
+    def score(self, learner: LanguageLearner) -> float:
+        return learner.evaluate()
+
+    def describe(self, score: float) -> str:
+        held_out, judge = len(self._read.held_out), self._read.rewards.judge
+        count = min(held_out, self.config.eval_samples or held_out)
+        return f"Held-out {'accuracy' if judge else 'reward'}: {score:.3f} (on {count} prompts)"
+
+    def logged(
+        self, learner: LanguageLearner, record: Record, previous_steps: int
+    ) -> tuple[list[Record], str]:
+        config, lines = self.config, [dict(record)]
+        self._batch_steps = passed = (self._batch_steps[1], learner.batch_steps)
+        if crossed(config.logging_steps, *passed):
+            shown = ", ".join(f"{k} {record[k]:.4g}" for k in _SHOWN if record.get(k) is not None)
+            tqdm.write(f"update {learner.steps}, step {learner.batch_steps}: {shown}", TERMINAL.out)
+        if crossed(config.eval_steps, *passed):
+            lines[0]["score"] = score = self.score(learner)
+            tqdm.write(self.describe(score), TERMINAL.out)
+        if crossed(config.eval_every_updates, previous_steps, learner.steps):
+            size, accuracy = learner.evaluate_on_training()
+            lines.append(
+                {"steps": learner.steps, "update": learner.steps, "em_subset": size, "em": accuracy}
+            )
+        return lines, ""
+
+    def checkpoint_due(self, learner: LanguageLearner, previous_steps: int) -> bool:
+        return crossed(self.config.save_steps, *self._batch_steps)
+
+    def checkpoint_number(self, learner: LanguageLearner) -> int:
+        return learner.batch_steps
+
+    def export(self, learner: LanguageLearner, folder: Path) -> None:
+        fresh = folder / f".{MODEL}.new"
+
+        def replace_model() -> None:
+            with writing(folder / MODEL):
+                shutil.rmtree(folder / MODEL, ignore_errors=True)
+                fresh.replace(folder / MODEL)
+
+        learner.runtime.ranks.first(lambda: shutil.rmtree(fresh, ignore_errors=True))
+        learner.export(fresh)
+        learner.runtime.ranks.first(replace_model)
+
+    def default_folder(self) -> Path:
+        return Path(self.config.output_dir, self.config.run_name).expanduser()
+
+    def keeps_log(self) -> bool:
+        return bool(self.config.log_jsonl)
+
+
+def _anchored(config: LanguageConfig) -> LanguageConfig:
+    paths = {
+        name: anchored(getattr(config, name))
+        for name in ("data", "eval_data", "model_name", "reward_model")
+    }
+    functions = {
+        key: tuple(map(anchored_function, getattr(config, key))) for key in ("rewards", "callbacks")
+    }
+    return replace(config, **paths, **functions)  # type: ignore[arg-type]

@@ -1,0 +1,61 @@
+"""A run's log: JSON lines, and on request TensorBoard's events."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.arguments import checks
+from rlnn_core.errors import RunFolderError
+from rlnn_core.storage.files import replace_file, writing
+
+
+class Log:
+    def __init__(self, path: Path | None, board: Path | None, steps: int) -> None:
+        """Lines beyond `steps` go: they tell of training that no checkpoint kept."""
+        self._path, self._board = path, None
+        if path is not None and path.exists():
+            kept = [record for record in read_log(path) if record["steps"] <= steps]
+            replace_file(path, lambda new: new.write_text("".join(map(_line, kept))))
+        if board is not None:
+            from tensorboardX import SummaryWriter
+
+            self._board = SummaryWriter(str(board), purge_step=steps + 1 if steps else None)
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        if self._path is not None:
+            with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+                file.write(_line(record))
+        if self._board is not None:
+            for name, value in record.items():
+                if name != "steps" and checks.is_number(value):
+                    self._board.add_scalar(name, value, record["steps"])
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+
+
+def read_log(path: Path) -> list[dict[str, Any]]:
+    """The records, less a last line that a crash cut short."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    except OSError as error:
+        raise RunFolderError(f"cannot read {path}: {error.strerror}") from error
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line)
+        except ValueError:
+            record = None
+        if isinstance(record, dict) and checks.is_number(record.get("steps")):
+            records.append(record)
+        elif line.strip() and number < len(lines):
+            raise RunFolderError(f"{path}, line {number}: not a JSON object with 'steps'")
+    return records
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    """A callback may add anything, and JSON has no NaN."""
+    text = json.dumps(record, default=lambda x: x.tolist() if hasattr(x, "tolist") else repr(x))
+    return json.dumps(json.loads(text, parse_constant=lambda _: None)) + "\n"

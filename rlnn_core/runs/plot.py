@@ -1,0 +1,85 @@
+"""Learning curves, as a PNG."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from rlnn_core.arguments import checks
+from rlnn_core.arrays import HostArray
+from rlnn_core.config.run import RunConfig
+from rlnn_core.errors import ArgumentValueError, RunFolderError, suggestion
+from rlnn_core.storage.files import replace_file
+from rlnn_core.runs.log import read_log
+from rlnn_core.runs.run_folder import LOG, RunFolder
+
+_USUAL_METRICS = ("recent_return", "reward_mean")
+_INCIDENTAL = {"seed", "run_name", "output_dir", "save_steps", "eval_steps"} | (
+    {setting.name for setting in fields(RunConfig)} - {"backend"}
+)
+_FORMATS = ("png", "svg", "pdf")
+_COLUMNS = 2
+_LABEL_SETTINGS = 3
+
+
+class _Curve(NamedTuple):
+    settings: dict[str, Any]
+    steps: HostArray
+    values: HostArray
+
+
+def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
+    """A panel for each algorithm and task. Runs that differ only in seed share one curve."""
+    if (kind := out.suffix[1:].lower()) not in _FORMATS:
+        raise ArgumentValueError(f"--out must be a file that ends in .png, .svg or .pdf, got {out}")
+    panels = defaultdict(list)
+    for folder in folders:
+        algorithm, config = RunFolder(folder).config()
+        settings = {name: x for name, x in asdict(config).items() if name not in _INCIDENTAL}
+        name, steps, values = _series(folder / LOG, metric)
+        task = f" on {config.env}" if "env" in settings else ""
+        panels[f"{algorithm.upper()}{task}", name].append(_Curve(settings, steps, values))
+    columns, rows = min(len(panels), _COLUMNS), math.ceil(len(panels) / _COLUMNS)
+    figure = Figure(figsize=(5.5 * columns, 3.6 * rows), layout="constrained")
+    for place, ((title, name), curves) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="steps", ylabel=name)
+        _draw(axes, curves)
+    replace_file(out, lambda partial: figure.savefig(partial, format=kind, dpi=110))
+
+
+def _series(log: Path, metric: str | None) -> tuple[str, HostArray, HostArray]:
+    records = read_log(log)
+    known = dict.fromkeys(k for record in records for k, x in record.items() if checks.is_number(x))
+    name = metric or next((usual for usual in _USUAL_METRICS if usual in known), _USUAL_METRICS[0])
+    if name not in known:
+        hint = f"; {suggestion(name, known)}" if known else ""
+        raise RunFolderError(f"{log} has no values of {name!r}{hint}")
+    points = [
+        (record["steps"], record[name]) for record in records if checks.is_number(record.get(name))
+    ]
+    steps, values = np.array(points, float).T
+    return name, steps, values
+
+
+def _draw(axes: Any, curves: Sequence[_Curve]) -> None:
+    first = curves[0].settings
+    varied = [name for name in first if any(c.settings[name] != first[name] for c in curves)]
+    groups = defaultdict(list)
+    for curve in curves:
+        groups[tuple(f"{name}={curve.settings[name]}" for name in varied)].append(curve)
+    for words, group in groups.items():
+        steps = np.unique(np.concatenate([curve.steps for curve in group]))
+        table = [np.interp(steps, c.steps, c.values, left=np.nan, right=np.nan) for c in group]
+        label = ", ".join(words[:_LABEL_SETTINGS]) or group[0].settings["backend"]
+        label += f" ({len(group)} runs)" * (len(group) > 1)
+        marker = "o" if len(steps) == 1 else ""
+        (line,) = axes.plot(steps, np.nanmedian(table, axis=0), label=label, marker=marker)
+        low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
+        axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")

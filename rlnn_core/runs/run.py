@@ -1,0 +1,130 @@
+"""Starting, resuming and scoring a run."""
+
+import logging
+import pkgutil
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.config.references import find_function
+from rlnn_core.config.run import RunConfig
+from rlnn_core.errors import CheckpointError, ConfigError, require_extra
+from rlnn_core.learner import Callback
+from rlnn_core.ranks import is_follower, launcher
+from rlnn_core.storage.checkpoint import open_checkpoint
+from rlnn_core.runs import hardware
+from rlnn_core.runs.algorithms import ALGORITHMS
+from rlnn_core.runs.job import Job
+from rlnn_core.runs.loop import Loop
+from rlnn_core.runs.run_folder import SUMMARY, RunFolder, require_unused
+from rlnn_core.runs.terminal import TERMINAL
+
+_log = logging.getLogger("rlnn")
+
+
+def train(algorithm: str, config: RunConfig, out: Path | None) -> int:
+    """Returns the exit status. Nothing is written until all that can be checked has been."""
+    if out is not None:
+        require_unused(out)
+    job, callbacks = _job(algorithm, config), _callbacks(config)
+    if out is None and (out := job.default_folder()) is not None:
+        require_unused(out)
+    with closing(_build(job)) as learner:
+        name = f"{algorithm}-{job.task}"
+        folder = learner.runtime.ranks.first(lambda: RunFolder.create(out, name, job.resolved()))
+        with _locked(folder):
+            return Loop(job, learner, folder, callbacks, {}).run()
+
+
+def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
+    """Go on from the latest checkpoint, or from the start if the run never reached one."""
+    with _locked(folder):
+        latest = _latest(folder)
+        if latest is None and (folder.path / SUMMARY).exists():
+            raise CheckpointError(f"{folder.path} holds no checkpoint to resume from")
+        job, callbacks = _job(algorithm, config), _callbacks(config)
+        _, stored = folder.config()
+        for name in job.identity:
+            if getattr(job.config, name) != getattr(stored, name):
+                raise ConfigError(f"{name} cannot change in {folder.path}; start a new run")
+        if latest is None:
+            _log.warning("%s has no checkpoint, so it starts again", folder.path)
+        with closing(_build(job)) as learner:
+            notes = {} if latest is None else _load(learner, folder, replay=True)
+            if job.total < learner.steps and job.total != notes.get("total"):
+                raise ConfigError(
+                    f"--steps is the new total, and {folder.path} already has {learner.steps}"
+                )
+            return Loop(job, learner, folder, callbacks, notes).run()
+
+
+def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
+    latest, job = _latest(folder), _job(algorithm, config)
+    for name in job.splitting:
+        if getattr(config, name) != getattr(folder.config()[1], name) and not job.config.eval_data:
+            _log.warning("another %s holds out other data, which the run may have trained on", name)
+    with closing(_build(job, training=False)) as learner:
+        if latest is not None:
+            _load(learner, folder, replay=False)
+        elif not job.load_exported(learner, folder.path):
+            raise CheckpointError(f"{folder.path} holds no checkpoint")
+        print(
+            f"{latest or folder.path}, with {job.config.backend} on {job.config.device}",
+            file=TERMINAL.out,
+        )
+        print(job.describe(job.score(learner)), file=TERMINAL.out)
+
+
+def _job(algorithm: str, config: RunConfig) -> Job:
+    if (launched := launcher()) is not None:
+        if not hasattr(config, "data_parallel") or config.backend not in (None, launched[0]):
+            raise ConfigError(
+                f"this launcher runs ppo, grpo, token-ppo or mrl with --backend {launched[0]}"
+            )
+        config = replace(config, backend=launched[0], data_parallel=True)  # type: ignore[call-arg]
+    job: Job = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(algorithm, config)
+    return job
+
+
+def _locked(folder: RunFolder) -> AbstractContextManager[None]:
+    return nullcontext() if is_follower() else folder.locked()
+
+
+def _callbacks(config: RunConfig) -> list[Callback]:
+    if config.tensorboard:
+        require_extra("tensorboard", "tensorboardX")
+    return [find_function("callbacks", reference) for reference in config.callbacks]
+
+
+def _build(job: Job, *, training: bool = True) -> Any:
+    engine, device = hardware.choose(job.config.backend, job.config.device)
+    job.config = replace(job.config, backend=engine.name, device=device)
+    learner = job.build(engine, device, training=training)
+    if training and (advice := learner.runtime.advice()):
+        _log.warning(advice)
+    return learner
+
+
+def _latest(folder: RunFolder) -> Path | None:
+    """The newest checkpoint, refused now if it is foreign or too new."""
+    if not (found := folder.checkpoints()):
+        return None
+    try:
+        open_checkpoint(found[-1])
+    except CheckpointError as error:
+        raise _with_way_out(error, found) from error
+    return found[-1]
+
+
+def _load(learner: Any, folder: RunFolder, *, replay: bool) -> dict[str, Any]:
+    found = folder.checkpoints()
+    try:
+        return dict(learner.load(found[-1], replay=replay))
+    except CheckpointError as error:
+        raise _with_way_out(error, found) from error
+
+
+def _with_way_out(error: CheckpointError, found: list[Path]) -> CheckpointError:
+    older = f". Move {found[-1]} away to use {found[-2].name} instead" if found[1:] else ""
+    return CheckpointError(f"{error}{older}")

@@ -1,0 +1,128 @@
+"""The folder that a run writes, and that no other run may."""
+
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.config.sources import merge
+from rlnn_core.errors import ConfigError, RunFolderError
+from rlnn_core.storage.checkpoint import MANIFEST
+from rlnn_core.storage.files import as_json, read_versioned, replace_json, writing
+from rlnn_core.runs.algorithms import ALGORITHMS
+
+FORMAT_VERSION = 1
+CONFIG, LOG, SUMMARY = "config.resolved.json", "training_log.jsonl", "summary.json"
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def create(cls, out: Path | None, name: str, config: Mapping[str, Any]) -> "RunFolder":
+        """Claim `out`, which must be new or empty, or else a fresh folder under `runs/`."""
+        if out is not None:
+            require_unused(out)
+            if not _claim(out, config):
+                raise _in_use(out)
+            return cls(out)
+        stem = re.sub(r"[^\w.-]+", "_", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        paths = (Path("runs", stem if n == 1 else f"{stem}-{n}") for n in count(1))
+        return cls(next(path for path in paths if not path.exists() and _claim(path, config)))
+
+    def config(self) -> tuple[str, Any]:
+        """The algorithm's name, and its settings."""
+        path = self.path / CONFIG
+        if not path.is_file():
+            inside = (self.path / MANIFEST).exists()
+            hint = "; this is a checkpoint, so name the run folder around it" if inside else ""
+            raise RunFolderError(f"{self.path} is not a run folder: it has no {CONFIG}{hint}")
+        stored = read_versioned(path, FORMAT_VERSION, RunFolderError)
+        del stored["format_version"]
+        algorithm = str(stored.pop("algorithm", None))
+        if algorithm not in ALGORITHMS:
+            raise RunFolderError(f"{path} is of an algorithm that this rlnn lacks: {algorithm}")
+        try:
+            return algorithm, merge(ALGORITHMS[algorithm].config(), stored, nulls=True)
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {error}") from error
+
+    def save(self, name: str, document: Mapping[str, Any]) -> None:
+        replace_json(self.path / name, _versioned(document))
+
+    def checkpoints(self) -> list[Path]:
+        """The finished ones, oldest first."""
+        return [path for path in self._checkpoint_folders() if (path / MANIFEST).exists()]
+
+    def checkpoint_path(self, number: int) -> Path:
+        return self.path / f"checkpoint-{number}"
+
+    def prune(self, keep: int) -> None:
+        """Remove all but the latest checkpoints, and whatever a cut-off save left."""
+        kept = self.checkpoints()[-keep:]
+        for path in self._checkpoint_folders():
+            if path not in kept and not path.is_symlink():  # A link is someone's archive.
+                with suppress(OSError):
+                    (path / MANIFEST).unlink(missing_ok=True)  # First, so that no half is trusted.
+                    shutil.rmtree(path)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps a second run out. The system lets go when this process ends, however it ends."""
+        if sys.platform == "win32":
+            yield
+            return
+        import fcntl
+
+        with writing(self.path):
+            lock = (self.path / ".lock").open("ab")
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RunFolderError(f"another process is training in {self.path}") from None
+            except OSError:
+                pass  # Some network file systems have no locks.
+            yield
+
+    def _checkpoint_folders(self) -> list[Path]:
+        matches = {path: _CHECKPOINT.fullmatch(path.name) for path in self.path.iterdir()}
+        numbered = [(int(found[1]), path) for path, found in matches.items() if found]
+        return [path for _, path in sorted(numbered) if path.is_dir()]
+
+
+def require_unused(path: Path) -> None:
+    with writing(path):
+        used = path.exists() and (not path.is_dir() or any(path.iterdir()))
+    if used:
+        raise _in_use(path)
+
+
+def _claim(path: Path, config: Mapping[str, Any]) -> bool:
+    """Creating the config is exclusive, so of two runs that start together only one gets in."""
+    with writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            with (path / CONFIG).open("xb") as file:
+                file.write(as_json(_versioned(config)))
+        except FileExistsError:
+            return False
+    return True
+
+
+def _versioned(content: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **content}
+
+
+def _in_use(path: Path) -> RunFolderError:
+    return RunFolderError(
+        f"{path} already exists and is not an empty folder; choose another --out, or go on with "
+        f"rlnn resume {path}"
+    )

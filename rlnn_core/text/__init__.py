@@ -1,1 +1,0 @@
-"""Prompts, answers and rewards: all of language training that needs no framework."""

@@ -1,0 +1,1 @@
+"""Faster routes for the hot operations."""

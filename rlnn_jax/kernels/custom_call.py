@@ -1,0 +1,95 @@
+"""GAE's CPU kernel inside a compiled program. XLA's own loop takes several times as long."""
+
+import re
+from collections.abc import Sequence
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from rlnn_core.engine.cpu_kernels.host_engine import catalogue
+from rlnn_core.maths.advantages import gae
+from rlnn_jax.xp import is_whole
+
+_TARGET = "rlnn_gae"
+_NEWEST_TESTED = (0, 10)
+"""The handler reads XLA's structures by offset, so a later JAX takes XLA's own loop."""
+
+
+def traced_gae(arrays: Sequence[Any], gamma: float, lam: float) -> Sequence[jax.Array] | None:
+    """Along the last axis, for float32 with bool flags."""
+    shape, dtypes = arrays[0].shape, (jnp.float32,) * 3 + (jnp.bool_,) * 2
+    pairs = zip(arrays, dtypes, strict=True)
+    if not all(isinstance(x, jax.Array) and (x.shape, x.dtype) == (shape, y) for x, y in pairs):
+        return None
+    if not shape or 0 in shape or jax.__version_info__[:2] > _NEWEST_TESTED:
+        return None
+    if not all(map(is_whole, arrays)):  # This primitive has no rule for their types.
+        return None
+    outputs: Sequence[jax.Array] = _staged(*map(jax.lax.stop_gradient, arrays), gamma, lam)
+    return outputs
+
+
+@partial(jax.jit, static_argnums=(5, 6))
+def _staged(*arguments: Any) -> Any:
+    return _PRIMITIVE.bind(*arguments[:5], gamma=arguments[5], lam=arguments[6])
+
+
+def _in_xla(*arrays: jax.Array, gamma: float, lam: float) -> Any:
+    """An array for γ keeps the shared maths from offering this call to a kernel again."""
+    held: Any = jnp.float32(gamma)
+    return tuple(gae(*arrays[:3], terminated=arrays[3], truncated=arrays[4], gamma=held, lam=lam))
+
+
+def _in_kernel(*arrays: jax.Array, gamma: float, lam: float) -> Any:
+    result = jax.ShapeDtypeStruct(arrays[0].shape, jnp.float32)
+    settings = np.array([gamma, gamma * lam], np.float32)
+    return jax.ffi.ffi_call(_TARGET, (result, result))(*arrays, settings)
+
+
+def _lower(context: Any, *arrays: Any, **settings: float) -> Any:
+    """An exported program cannot call into this process, and a split one would be gathered."""
+    module = context.module_context
+    alone = getattr(module.axis_context, "num_devices", None) == 1
+    here = tuple(module.platforms) == ("cpu",) and not module.lowering_parameters.for_export
+    chosen = _in_kernel if alone and here and _registered() else _in_xla
+    return mlir.lower_fun(chosen, multiple_results=True)(context, *arrays, **settings)
+
+
+def _batched(arrays: Sequence[jax.Array], axes: Sequence[int | None], **settings: float) -> Any:
+    pairs = list(zip(arrays, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    stacked = (
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in pairs
+    )
+    return _PRIMITIVE.bind(*stacked, **settings), (0, 0)
+
+
+@cache
+def _registered() -> bool:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
+    found = header.exists() and re.search(
+        r"_MAJOR 0\n.*?_MINOR (\d+)", header.read_text(), re.DOTALL
+    )
+    if not found or catalogue() is None:
+        return False
+    handler = import_module("rlnn_jax.kernels.handler")
+    if int(found[1]) not in handler.API_MINORS:
+        return False
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.GAE.ctypes), platform="cpu")
+    return True
+
+
+_PRIMITIVE = Primitive(_TARGET)
+_PRIMITIVE.multiple_results = True
+_PRIMITIVE.def_impl(_in_xla)
+_PRIMITIVE.def_abstract_eval(lambda rewards, *_, **__: [rewards.update(weak_type=False)] * 2)
+batching.primitive_batchers[_PRIMITIVE] = _batched
+mlir.register_lowering(_PRIMITIVE, _lower)

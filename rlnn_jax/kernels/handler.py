@@ -1,0 +1,59 @@
+"""A handler for XLA's foreign function interface. Offsets are in words of its `c_api.h`."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from rlnn_core.engine.cpu_kernels.compiling import helper
+from rlnn_core.engine.cpu_kernels.elementwise import pointer
+from rlnn_core.engine.cpu_kernels.scans import gae_into, gae_step_by_step
+
+API_MINORS = (1, 2, 3)
+_EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14
+_DATA, _RANK, _DIMS = 3, 4, 5
+_METADATA_KIND, _METADATA, _VERSION, _TRAITS = 1, 3, 6, 8
+
+_array: Any = numba.carray  # type: ignore[attr-defined]
+_cfunc: Any = numba.cfunc
+
+
+@helper
+def _word(address: int, offset: int) -> Any:
+    return _array(pointer(address), offset + 1, np.int64)[offset]
+
+
+@helper
+def _data(buffers: int, which: int, size: int, dtype: Any) -> Any:
+    return _array(pointer(_word(_word(buffers, which), _DATA)), size, dtype)
+
+
+def _gae(frame: int) -> int:
+    """Returns no error. XLA first calls it with an extension, to ask for its version."""
+    extension = _word(frame, _EXTENSION)
+    if extension != 0 and _array(pointer(extension), 3, np.int32)[2] == _METADATA_KIND:
+        metadata = _array(pointer(_word(extension, _METADATA)), _TRAITS + 1, np.int32)
+        metadata[_VERSION], metadata[_VERSION + 1], metadata[_TRAITS] = 0, API_MINORS[0], 0
+        return 0
+    given, results = _word(frame, _ARGUMENTS), _word(frame, _RESULTS)
+    lead = _word(given, 0)
+    shape = _array(pointer(_word(lead, _DIMS)), _word(lead, _RANK), np.int64)
+    size, settings = shape.prod(), _data(given, 5, 2, np.float32)
+    arrays = (
+        _data(given, 0, size, np.float32),
+        _data(given, 1, size, np.float32),
+        _data(given, 2, size, np.float32),
+        _data(given, 3, size, np.bool_),
+        _data(given, 4, size, np.bool_),
+        _data(results, 0, size, np.float32),
+        _data(results, 1, size, np.float32),
+    )
+    if not gae_into(arrays, settings[0], settings[1], shape[-1]):
+        gae_step_by_step(arrays, settings[0], settings[1], shape[-1])
+    return 0
+
+
+try:
+    GAE = _cfunc("int64(int64)", cache=True, error_model="numpy")(_gae)
+except (RuntimeError, OSError):  # A read-only install with nowhere to keep the cache.
+    GAE = _cfunc("int64(int64)", error_model="numpy")(_gae)

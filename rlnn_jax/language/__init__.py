@@ -1,0 +1,1 @@
+"""Hugging Face's language models on this backend."""

@@ -1,0 +1,72 @@
+"""When a kernel may serve."""
+
+import os
+import warnings
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from rlnn_core.errors import require_extra
+
+_OLDEST_TRITON = 3, 4
+_TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"  # Until the whole suite passes on a GPU.
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def is_transformed() -> bool:
+    """Whether anything records or rewrites operations, which a kernel would go behind."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False if a transform has wrapped it."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
+def triton_kernels(*tensors: torch.Tensor) -> Any:
+    """Their module, if all of `tensors` are plain ones on a single device that runs Triton."""
+    if not _TRITON_WANTED or is_transformed():
+        return None
+    lead = tensors[0]
+    if not (lead.is_cuda or (INTERPRETED and lead.is_cpu)):
+        return None
+    device = lead.device
+    for x in tensors:
+        if type(x) is not torch.Tensor or x.device != device or not x.numel() or x.is_neg():
+            return None
+    return _working_kernels(device)
+
+
+@cache
+def _working_kernels(device: torch.device) -> Any:
+    """Triton comes with Torch, even where it lacks a C compiler, a cache or a GPU that it knows."""
+    require_extra("triton", "triton")
+    try:
+        if tuple(map(int, import_module("triton").__version__.split(".")[:2])) < _OLDEST_TRITON:
+            return None
+        kernels = import_module("rlnn_torch.kernels.gpu")
+        kernels.reverse_scan(*torch.ones(2, 4, dtype=torch.float32, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"Triton cannot run on {device}, so rlnn uses slower Torch operations; "
+            f"RLNN_TRITON=0 chooses those without this warning. {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None
+    return kernels

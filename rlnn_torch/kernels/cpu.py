@@ -1,0 +1,57 @@
+"""GAE, with tensors handed to the CPU kernel by address.
+
+NumPy views of a few tensors take longer to make than a thousand steps take to scan.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from torch import Tensor, empty_like, float32, from_numpy
+from torch import bool as boolean
+
+from rlnn_core.engine.cpu_kernels.host_engine import catalogue
+
+_SMALL = 2**15
+
+
+def gae_by_address(
+    tensors: Sequence[Any], gamma: float, lam: float
+) -> tuple[Tensor, Tensor] | None:
+    """GAE along the last axis, or None unless all are plain, contiguous CPU tensors."""
+    rewards, values, next_values, terminated, cut = tensors
+    shape, size = rewards.shape, rewards.numel()
+    if not (shape and size and rewards.is_cpu) or (kernel := _kernel()) is None:
+        return None
+    try:
+        first = _address(rewards, float32, shape)
+        second, third = _address(values, float32, shape), _address(next_values, float32, shape)
+        dead = _address(terminated, boolean, shape)
+        ended = dead if cut is terminated else _address(cut, boolean, shape)
+        if not (first and second and third and dead and ended):
+            return None
+        if size <= _SMALL:
+            advantages, returns = empty_like(rewards), empty_like(rewards)
+        else:  # One block, for the reason that `pair_like` gives.
+            advantages, returns = map(from_numpy, np.empty((2, *shape), np.float32))
+        out, summed = advantages.data_ptr(), returns.data_ptr()
+    except RuntimeError:  # Sparse, or otherwise without plain memory.
+        return None
+    if not (out and summed):
+        return None
+    fine = kernel(
+        first, second, third, dead, ended, out, summed, gamma, gamma * lam, shape[-1], size
+    )
+    return (advantages, returns) if fine else None
+
+
+def _address(x: Any, dtype: Any, shape: Any) -> int:
+    """0 unless the kernel can read `x`."""
+    plain = type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()
+    return x.data_ptr() if plain and x.shape == shape and not x.is_neg() else 0
+
+
+@cache
+def _kernel() -> Any:
+    return None if (kernels := catalogue()) is None else kernels.gae_at_addresses()

@@ -1,0 +1,118 @@
+"""`linear_scores` with its own backward pass, and no work for masked tokens."""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from rlnn_core.engine import vocabulary_slices
+from rlnn_core.engine.vocabulary_slices import Head, Scores
+from rlnn_torch import xp
+from rlnn_torch.kernels.availability import has_memory, triton_kernels
+
+
+def linear_scores(
+    head: Head, counted: torch.Tensor | None, entropy: bool, *, eager: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if counted is None or not eager:
+        log_probs, spread, _ = _apply(*head, entropy, eager)
+        return log_probs, spread
+    (rows,) = counted.nonzero(as_tuple=True)
+    floor = None if head.floor is None else head.floor[rows]
+    packed = head._replace(hidden=head.hidden[rows], token_ids=head.token_ids[rows], floor=floor)
+    log_probs, spread, _ = _apply(*packed, entropy, eager)
+    zeros = log_probs.new_zeros(len(counted))
+    return zeros.index_put((rows,), log_probs), zeros.index_put((rows,), spread)
+
+
+def _apply(*arguments: Any) -> Any:
+    """Forward mode keeps no slice, so autodiff serves. A `jvp` rule would break torch.compile."""
+    if forward_ad._current_level < 0:
+        return _LinearScores.apply(*arguments)  # type: ignore[no-untyped-call]
+    return _LinearScores.forward(*arguments[:-1], eager=False)  # type: ignore[misc]
+
+
+def _kernels(hidden: torch.Tensor, eager: bool) -> Any:
+    return triton_kernels(hidden.detach()) if eager else None
+
+
+def _budget(hidden: torch.Tensor) -> int:
+    return (
+        vocabulary_slices.CPU_TILE
+        if hidden.device.type == "cpu"
+        else vocabulary_slices.ACCELERATOR_TILE
+    )
+
+
+def _without_autocast(hidden: torch.Tensor) -> torch.autocast:
+    """The two passes must round alike, and only the forward one would be under autocast."""
+    return torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False)
+
+
+class _LinearScores(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(
+        hidden: Any,
+        weight: Any,
+        bias: Any,
+        ids: Any,
+        floor: Any,
+        temperature: float | None,
+        entropy: bool,
+        eager: bool,
+    ) -> tuple[torch.Tensor, ...]:
+        head = Head(hidden, weight, bias, ids, floor, temperature)
+        with _without_autocast(hidden):
+            if triton := _kernels(hidden, eager):
+                return tuple(triton.scores(head))
+            return tuple(vocabulary_slices.forward(xp, head, entropy, _budget(hidden)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        *tensors, ctx.temperature, ctx.entropy, ctx.eager = inputs
+        ctx.save_for_backward(*tensors, *output)
+
+    @staticmethod
+    def backward(ctx: Any, for_log_probs: Any, for_entropy: Any, for_total: Any) -> Any:
+        saved = ctx.saved_tensors  # Once, since checkpointing allows no second reading.
+        head, scores = Head(*saved[:5])._replace(temperature=ctx.temperature), Scores(*saved[5:])
+        pulls = for_log_probs, for_entropy if ctx.entropy else None, for_total
+        # A graph of this pass, for a second derivative, allows no writing in place. Nor does vmap.
+        in_place = ctx.eager and not torch.is_grad_enabled()
+        in_place = in_place and all(has_memory(x) for x in pulls if x is not None)
+        with _without_autocast(head.hidden):
+            arguments = head, scores, pulls, ctx.needs_input_grad[1]
+            triton = _kernels(head.hidden, in_place)
+            gradients = triton.gradients(*arguments) if triton else _backward(*arguments, in_place)
+        return *gradients, None, None, None, None, None
+
+
+def _backward(head: Head, scores: Scores, pulls: Any, wants_weight: bool, in_place: bool) -> Any:
+    hidden, weight, bias, *_ = head
+    for_log_probs, for_entropy, for_total = pulls
+    for_hidden = torch.zeros_like(hidden)
+    for_weight: Any = torch.empty_like(weight) if wants_weight and in_place else None
+    weight_parts, bias_parts = [], []
+    for part, tile in vocabulary_slices.slices(head, _budget(hidden)):
+        logits = vocabulary_slices.tile_logits(xp, tile)
+        slopes = vocabulary_slices.softmax_slopes(
+            xp, logits, scores, for_log_probs - for_total, for_entropy
+        )
+        columns, own = (
+            x[:, None] for x in vocabulary_slices.chosen_slopes(xp, head, part, for_log_probs)
+        )
+        slopes = (slopes.scatter_add_ if in_place else slopes.scatter_add)(1, columns, own)
+        rows = tile.weight.to(hidden.dtype)
+        for_hidden = for_hidden.addmm_(slopes, rows) if in_place else for_hidden + slopes @ rows
+        if for_weight is not None and weight.dtype == hidden.dtype:
+            torch.mm(slopes.T, hidden, out=for_weight[part])
+        elif for_weight is not None:
+            for_weight[part] = slopes.T @ hidden
+        elif wants_weight:
+            weight_parts.append((slopes.T @ hidden).to(weight.dtype))
+        if bias is not None:
+            bias_parts.append(slopes.sum(0))
+    for_weight = torch.cat(weight_parts) if weight_parts else for_weight
+    return for_hidden, for_weight, None if bias is None else torch.cat(bias_parts)

@@ -1,0 +1,238 @@
+"""Data files, answers and rewards."""
+
+import json
+import os
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from rlnn_core import DataError, GRPOConfig, RewardError, RlnnError
+from rlnn_core.language.data import tables
+from rlnn_core.language.data.examples import read_examples
+from rlnn_core.language.data.task import Task
+from rlnn_core.language.rewards import answers
+from rlnn_core.language.rewards.functions import Sample, TrainerState
+
+CLEAN = [('Say "2",\nplease; é', "2"), ("3 + 4\u2028?", "7")]
+RECORDS = [{"question": prompt, "answer": answer} for prompt, answer in CLEAN]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in RECORDS)
+CSV = 'question,answer\n"Say ""2"",\nplease; é",2\n3 + 4\u2028?,7\n'
+CONFIG = GRPOConfig()
+
+
+def read(tmp_path, name, content, **columns):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    found = read_examples(path, "data", columns.get("prompt"), columns.get("answer"))
+    return [(example.prompt, example.answer) for example in found]
+
+
+FILES = {
+    "a.jsonl": JSONL,
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\n  \n"),
+    "upper.JSONL": JSONL.replace("question", "Question ").replace('"answer": "7"', '"ANSWER": 7'),
+    "a.json": json.dumps(RECORDS, indent=2),
+    "lines.json": JSONL,
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "columns.json": json.dumps({key: [row[key] for row in RECORDS] for key in RECORDS[0]}),
+    "pandas.json": json.dumps(
+        {key: dict(enumerate(row[key] for row in RECORDS)) for key in RECORDS[0]}
+    ),
+    "a.csv": CSV,
+    "semicolons.csv": 'Problem; Solution;\n"Say ""2"",\nplease; é";2;\n;;\n3 + 4\u2028?;7;\n',
+    "tabs.tsv": '\tprompt\tground truth\n0\t"Say ""2"",\nplease; é"\t2\n1\t3 + 4\u2028?\t7',
+    "titled.csv": "Question\nMy sums,\n\n" + CSV,
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
+)
+def test_files_as_people_save_them(tmp_path, name, encoding, ending):
+    assert read(tmp_path, name, FILES[name].replace("\n", ending).encode(encoding)) == CLEAN
+
+
+def test_chats_in_the_usual_layouts(tmp_path):
+    chat = [{"role": "user", "content": "1 + 1"}]
+    table = pa.Table.from_pylist([{"prompt": chat, "reward_model": {"ground_truth": "2"}}])
+    parquet.write_table(table, tmp_path / "verl.parquet")
+    turns = [{"from": "human", "value": "1 + 1"}, {"from": "gpt", "value": "2"}]
+    for name, content in {
+        "a.parquet": (tmp_path / "verl.parquet").read_bytes(),
+        "a.jsonl": json.dumps({"messages": [*chat, {"role": "assistant", "content": "2"}]}),
+        "pandas.csv": f'prompt,answer\n"{chat}",2',
+        "b.json": json.dumps([{"conversations": turns}]),
+        "a.csv": 'prompt,answer\n"' + json.dumps(chat).replace('"', '""') + '",2',
+    }.items():
+        assert read(tmp_path, name, content) == [(chat, "2")], name
+
+
+def test_columns_can_be_named(tmp_path):
+    assert read(tmp_path, "a.csv", "Q;answer;A\nx;1;2", prompt="q", answer="A") == [("x", "2")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.jsonl", JSONL + '{"question": "x",\n' + JSONL, "line 3: not JSON"),
+        ("a.jsonl", JSONL + '\n{"answer": 1}', "line 4: question must be text"),
+        ("a.jsonl", JSONL + "[1]", "line 3: a row must be an object"),
+        ("a.jsonl", '{"prompt": [{"role": "user"}]}', "line 1: each message"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1: the prompt holds half"),
+        ("a.json", '[\n{"prompt": "x"},\n{"prompt": " "}]', "line 3: prompt must be text"),
+        ("a.json", "[" * 100_000, "line 1: cannot be read"),
+        ("a.csv", "prompt;answer\nx;1,250", "line 2: is 1,250 in thousands"),
+        ("a.csv", "prompt\n\"[{'role': 'user'\"", "line 2: prompt starts as a list"),
+        ("a.csv", "q,a\n1,2", "line 2: no column of prompts among q, a"),
+        ("a.csv", CSV + "x, y,3\n", "line 5: 3 cells under 2 columns"),
+        ("a.csv", CSV + '"open,3\nx,4\n', "line 5: not CSV"),
+        ("a.csv", "prompt,Prompt\nx,y", "line 1: two of the columns"),
+        ("a.csv", "prompt\nx\né".encode("cp1252"), "line 3: this is not UTF-8"),
+        ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.jsonl", "", "has no rows"),
+        ("a.parquet", b"PAR1 and no more", "cut short or damaged"),
+        ("a.jsonl", json.dumps({"prompt": "x" * 2**20}), "line 1: the row has"),
+        ("a.csv", "prompt\n" + "x" * 2**21, "line 2: .*limit"),
+    ],
+    ids=lambda x: str(x)[:24],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, words):
+    with pytest.raises(DataError, match=words) as caught:
+        read(tmp_path, name, content)
+    assert str(tmp_path / name) in str(caught.value)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    (tmp_path / "a.jsonl").touch()
+    os.truncate(tmp_path / "a.jsonl", tables.MAX_FILE_BYTES + 1)
+    with pytest.raises(DataError, match="the limit is"):
+        read_examples(tmp_path / "a.jsonl", "data", None, None)
+
+
+def test_duplicates_are_reported_and_never_leak_into_the_held_out_share(caplog):
+    rows = [{"prompt": str(n % 10), "answer": 1} for n in range(25)]
+    task = Task.read(replace(CONFIG, eval_fraction=0.3), rows)
+    assert "15 prompts repeat an earlier one, and are kept (data, row 11;" in caplog.text
+    held_out, train = ({x.prompt for x in part} for part in (task.held_out, task.train))
+    assert (len(task.held_out), len(train), held_out & train) == (3, 7, set())
+
+
+def test_the_built_in_task_has_every_sum():
+    task = Task.read(replace(CONFIG, eval_fraction=0.06))
+    assert (len(task.train), len(task.held_out), task.rewards.names) == (762, 48, ["numeric"])
+    assert all(int(x.answer) == eval(x.prompt[8:-1]) for x in task.train)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "right"),
+    [
+        ("12 + 5 = 17.", "17", True),
+        ("17, not 18", "17", False),
+        ("It costs $1,234.50 in all", "She pays 2 * 3.\n#### 1234.5", True),
+        ("1,2,3", "3", True),
+        ("10-5", "5", True),
+        ("so x = -5", "5", False),
+        ("so x = −5", "-5", True),
+        ("<answer>18</answer> as 9 * 2", "18.0", True),
+        (r"\boxed{\frac{1}{2}} of 8", ".5", True),
+        (r"\boxed{70,\!000}", "70000", True),
+        (r"\boxed{x = 2\frac{1}{2}}", "2.5", True),
+        (r"\boxed{18 \text{ cm}^2}", "18", True),
+        (r"\boxed{\frac{-1}{2}}", "-0.5", True),
+        (r"\boxed{3\sqrt{2}}", "2", False),
+        ("#### 18\n\nQuestion 2: Tom has 5", "18", True),
+        ("It is 18.\n#### Conclusion\nDone", "18", True),
+        ("about 1e3", "1,000", True),
+        ("9" * 5000, "9", False),
+        ("no idea", "0", False),
+    ],
+    ids=lambda x: str(x)[:20],
+)
+def test_numeric_answers(reply, answer, right):
+    assert answers.same_number(reply, answer) is right
+
+
+def test_exact_answers_compare_as_integers_or_as_trimmed_text():
+    assert answers.same_text(" Paris\n", "Paris")
+    assert answers.same_text("<answer> 007 </answer>", "#### 7")
+    assert not answers.same_text("paris", "Paris")
+    assert not answers.same_text("7.0", "7")
+
+
+ROWS = [{"prompt": f"p{n}", "answer": n, "Level": n * 10} for n in range(4)]
+
+
+def score(rewards, texts=("0", "x", "<think>a</think> <answer>2</answer>"), rows=ROWS, **settings):
+    task = Task.read(replace(CONFIG, **settings), rows, rows, rewards)
+    samples = [Sample(task.train[n], text, [n]) for n, text in enumerate(texts)]
+    return task.rewards(samples, TrainerState(5, 9))
+
+
+def test_rewards_are_weighted_and_none_is_unscored():
+    def partly(level, **_):
+        return [None, *level[1:]]
+
+    assert score(["numeric", "format", partly], reward_weights=(1, 2, 0.5)).totals.tolist() == [
+        1,
+        5,
+        13,
+    ]
+    scored = score([partly])
+    assert np.isnan(scored.totals[0])
+    assert scored.metrics() == {"reward_mean": 15, "reward_std": 5, "unscored": 1}
+
+
+def test_a_function_is_called_as_trl_calls_it():
+    seen = {}
+
+    async def spy(**given):
+        seen.update(given)
+        return [0]
+
+    chat = [{"role": "user", "content": "hi"}]
+    score([spy], ["yo"], [{"prompt": chat, "solution": "1"}])
+    assert seen["completions"] == [[{"role": "assistant", "content": "yo"}]]
+    assert (seen["prompts"], seen["completion_ids"], seen["solution"]) == ([chat], [[0]], ["1"])
+    assert seen["trainer_state"].global_step == 5
+
+
+def fragile(completions, **_):
+    return [float(text[0]) for text in completions]
+
+
+@pytest.mark.parametrize(
+    ("reward", "words"),
+    [
+        ("test_text:fragile", "reward fragile raised ValueError.* completion 'x' of data, row 2"),
+        (lambda completions: 1.0, "must return 3 scores"),
+        (lambda completions: [0, np.inf, 0], "finite number or None, got inf for .* row 2"),
+        (lambda completions: completions, "got '0'"),
+    ],
+)
+def test_a_bad_reward_names_itself_and_the_sample(reward, words):
+    with pytest.raises(RewardError, match=words):
+        score([reward])
+
+
+@pytest.mark.parametrize(
+    ("rewards", "rows", "settings", "words"),
+    [
+        (["numric"], ROWS, {}, "did you mean 'numeric'"),
+        ([lambda levle: []], ROWS, {}, "needs a column 'levle'.*did you mean 'level'"),
+        (["format"], ROWS, {"reward_weights": (1, 2)}, "reward_weights has 2"),
+        (None, [*ROWS, {"prompt": "x"}], {}, "row 5: there is no answer"),
+        (None, [{"prompt": "x", "answer": "1,5"}], {}, "row 1: the answer '1,5' is not a number"),
+        (None, [{"prompt": "x", "answr": 1}], {}, "no column of answers among prompt, answr"),
+    ],
+)
+def test_rewards_are_checked_against_the_data_first(rewards, rows, settings, words):
+    with pytest.raises(RlnnError, match=words):
+        score(rewards, rows=rows, **settings)
+
+
+def test_answers_in_words_are_matched_exactly():
+    assert score(None, ["Paris"], [{"prompt": "x", "answer": "Paris"}]).parts == {"exact_match": 1}
