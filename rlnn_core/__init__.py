@@ -1,8 +1,10 @@
 """rlnn's maths and protocols, for any backend's arrays. Importing this loads no framework."""
 
+import importlib as _importlib
 import typing as _typing
 
 from rlnn_core.api import *
+from rlnn_core.backends import backend_api
 from rlnn_core.control.networks.protocols import (
     ActorCritic,
     ContinuousQFunction,
@@ -22,7 +24,9 @@ _keep_old_names_importable()
 if _typing.TYPE_CHECKING:
     from rlnn_core.learner_api import *
 else:
-    __getattr__, __dir__ = _module_hooks(globals(), "rlnn_core.learner_api")
+    __getattr__, __dir__ = _module_hooks(
+        globals(), lambda name: getattr(_importlib.import_module("rlnn_core.learner_api"), name)
+    )
 
 __all__ = [
     "CISPO",
@@ -108,6 +112,7 @@ __all__ = [
     "ValueLoss",
     "WorkerError",
     "aggregate",
+    "backend_api",
     "bleu",
     "categorical_target",
     "categorical_value_loss",

@@ -1,21 +1,22 @@
-"""What every learner can do: stop when asked, and save and load all that it has learnt."""
+"""What every learner can do: learn until it is done or stopped, and save and load its state."""
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from rlnn_core.arguments.binding import Bound
 from rlnn_core.config.settings import Settings
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
-from rlnn_core.runtime.contract import Runtime, start_runtime
+from rlnn_core.runtime.contract import Runtime
 from rlnn_core.storage.checkpoint import Checkpoint, open_checkpoint, write_checkpoint
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful, nested, part_of, require_layout
 
+C = TypeVar("C", bound=Settings)
 Record: TypeAlias = dict[str, Any]
 Callback: TypeAlias = Callable[[Any, Record], object]
 """Called with the learner and its latest record. It may call the learner's `stop`."""
@@ -24,14 +25,22 @@ _REPLAY = "replay"
 _OF_REPLAY = ("buffer_size", "prioritized")
 
 
-class Learner(Bound, ABC):
+class Learner(Bound, ABC, Generic[C]):
+    """An algorithm whose settings are a `C`."""
+
     algorithm: ClassVar[str]
-    _config_type: ClassVar[type[Settings]]
+    _config_type: type[C]
     _structural: ClassVar[tuple[str, ...]] = ()
     """The settings that give stored arrays their meaning, and so may not change on loading."""
-    config: Any
+    config: C
     runtime: Runtime
     _stopping = False
+
+    def __repr__(self) -> str:
+        if "runtime" not in vars(self):  # Its constructor has raised.
+            return object.__repr__(self)
+        place = f"{self.engine.name} ({self.runtime.device})"
+        return f"<{type(self).__name__} on {place}, after {self.steps:,} steps>"
 
     @property
     @abstractmethod
@@ -75,6 +84,20 @@ class Learner(Bound, ABC):
             part.restore(part_of(stored, name))
         return dict(checkpoint.about.get("notes", {}))
 
+    def _learn(
+        self,
+        advance: Callable[[], Record | None],
+        is_finished: Callable[[], bool],
+        callbacks: Sequence[Callback],
+    ) -> None:
+        """The loop behind every `learn`. `advance` trains a little, and may give a record."""
+        # If one rank is asked to stop, all do.
+        while not is_finished() and not any(self.runtime.ranks.gather(self._stopping)):
+            if (record := advance()) is not None:
+                for callback in callbacks:
+                    callback(self, record)
+        self._stopping = False
+
     @abstractmethod
     def _parts(self) -> dict[str, Stateful]: ...
 
@@ -97,19 +120,11 @@ class Learner(Bound, ABC):
             raise CheckpointError(f"{path} is a checkpoint of {theirs}, and not of {cls.algorithm}")
         return checkpoint
 
-    def _configure(self, config: Settings | None) -> None:
+    def _configure(self, config: C | None) -> None:
         self.config = self._config_type() if config is None else config
         if not isinstance(self.config, self._config_type):
             wanted = self._config_type.__name__
             raise ArgumentTypeError(f"config must be a {wanted}, got {type(config).__name__}")
-
-    def _start_runtime(self, device: str | None) -> None:
-        parallel = getattr(self.config, "data_parallel", False)
-        self.runtime = start_runtime(self.engine, device, data_parallel=parallel)
-
-    def _stops(self) -> bool:
-        """If one rank is asked to, all do."""
-        return any(self.runtime.ranks.gather(self._stopping))
 
     def _require_finite(self, values: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in values.items():

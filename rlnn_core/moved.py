@@ -76,6 +76,12 @@ MOVED = {
     "rlnn_jax.language_model": "rlnn_jax.language.model",
     "rlnn_mlx.language_model": "rlnn_mlx.language.model",
     "rlnn_torch.language_model": "rlnn_torch.language.model",
+    "rlnn_jax.bindings": "rlnn_jax",
+    "rlnn_jax.learners": "rlnn_jax",
+    "rlnn_mlx.bindings": "rlnn_mlx",
+    "rlnn_mlx.learners": "rlnn_mlx",
+    "rlnn_torch.bindings": "rlnn_torch",
+    "rlnn_torch.learners": "rlnn_torch",
 }
 _PACKAGES = {name.rpartition(".")[0] for name in MOVED if name.count(".") > 1}
 

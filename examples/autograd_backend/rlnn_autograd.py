@@ -10,7 +10,7 @@ import numpy as np
 from autograd.extend import Box, defvjp, primitive
 from autograd.tracer import getval
 
-from rlnn_core import BaseEngine, register_backend
+from rlnn_core import BaseEngine, backend_api
 
 
 @primitive
@@ -26,7 +26,7 @@ class Namespace:
 
     _DIFFERENTIABLE = (
         *("abs", "exp", "expm1", "log", "logaddexp", "max", "maximum", "min", "minimum"),
-        *("moveaxis", "reshape", "sqrt", "square", "stack", "sum", "tanh"),
+        *("mean", "moveaxis", "reshape", "sqrt", "square", "stack", "sum", "tanh"),
     )
 
     def __getattr__(self, name: str) -> Any:
@@ -51,6 +51,9 @@ class Namespace:
             self.broadcast_to(each, shape) if isinstance(each, Box) else each for each in (x, y)
         )
         return anp.where(condition, x, y)
+
+    def concat(self, arrays: Any, axis: int = 0) -> Any:
+        return anp.concatenate(arrays, axis=axis)
 
     def matrix_transpose(self, x: Any) -> Any:
         return anp.swapaxes(x, -1, -2)
@@ -103,4 +106,5 @@ def _unboxed(tree: Any) -> Any:
     return [_unboxed(branch) for branch in tree] if isinstance(tree, list) else getval(tree)
 
 
-ENGINE = register_backend(AutogradEngine())
+# This module now has ENGINE, and every other name that rlnn_torch has.
+backend_api(AutogradEngine(), module=__name__)

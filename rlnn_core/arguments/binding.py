@@ -39,7 +39,8 @@ def bind(block: type[B], engine: BaseEngine) -> type[B]:
 
 @cache
 def _subclass(block: type, engine: BaseEngine) -> Any:
-    return type(block.__name__, (block,), {"engine": engine, "__module__": block.__module__})
+    members = {"engine": engine, "__module__": block.__module__, "__doc__": block.__doc__}
+    return type(block.__name__, (block,), members)
 
 
 def run_on(engine: BaseEngine, fn: Callable[..., R], arguments: dict[str, Any]) -> R:

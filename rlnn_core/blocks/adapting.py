@@ -10,6 +10,7 @@ from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.maths.policy_losses import policy_loss
 from rlnn_core.maths.reductions import loss_denominator
 from rlnn_core.protocols import PolicyLoss
+from rlnn_core.records import Loss
 
 
 def require_fields_of(estimator: object, trainer: str, fields: Collection[str]) -> None:
@@ -34,6 +35,14 @@ def per_token(loss: Any, kl_setting: str, *, kl_coef: float = 0.0) -> Any:
     if getattr(loss, "kl_coef", 0.0) not in (0.0, kl_coef):
         raise ArgumentValueError(f"policy_loss has a kl_coef; set the weight in {kl_setting}")
     return with_settings(loss, kl_coef=0.0, advantages_per="token")
+
+
+def require_loss(name: str, result: object) -> Loss[Array]:
+    if not isinstance(result, Loss):
+        raise ArgumentTypeError(
+            f"{name} must return a Loss, as ClippedPolicyLoss() and HuberValueLoss() do"
+        )
+    return result
 
 
 def with_settings(block: Any, **settings: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from rlnn_core.engine.registry import backend_names, load_backend
 from rlnn_core.errors import RlnnError
+from rlnn_core.runtime.default import with_default_runtime
 
 
 def add_to(commands: Any) -> None:
@@ -16,7 +17,7 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{'backend':<10}{'version':<16}devices")
     for name in backend_names():
         try:
-            engine = load_backend(name)
+            engine = with_default_runtime(load_backend(name))
         except RlnnError as error:
             print(f"{name:<10}{'-':<16}{error}")
             continue

@@ -19,7 +19,8 @@ def add_to(commands: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from rlnn_core.dataflow import build_graph
-    from rlnn_core.language.graphs import grpo_graph, token_ppo_graph
+    from rlnn_core.language.grpo import grpo_graph
+    from rlnn_core.language.token_ppo import token_ppo_graph
 
     shipped = {"grpo": grpo_graph, "token-ppo": token_ppo_graph}
     if arguments.name not in shipped and ":" not in arguments.name:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -28,18 +28,24 @@ if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
 
 
-class DQN(ReplayLearner):
-    """DQN for Discrete actions.
+class DQN(ReplayLearner[DQNConfig]):
+    """Deep Q-learning, for Discrete actions.
 
-    `q` is your own native module, from observations to [batch, actions]. `target` is called as its
-    default is, and `value_loss` replaces the squared error.
+    Args:
+        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
+            environment in any reset mode.
+        config: A `DQNConfig`.
+        seed: Sets the weights, the noise and the episodes, alike on every backend.
+        device: Where to train. By default, the best device present.
+        q: Your own native module, from observations to [batch, actions].
+        target: The target of the Q-values, called as `q_learning_target` is.
+        value_loss: A `ValueLoss`, in place of the squared error.
     """
 
     algorithm = "dqn"
     _config_type = DQNConfig
     _structural = (*ReplayLearner._structural, "prioritized")
     _discrete = True
-    config: DQNConfig
 
     def __init__(
         self,
@@ -52,7 +58,8 @@ class DQN(ReplayLearner):
         target: Callable[..., Array] = q_learning_target,
         value_loss: ValueLoss | None = None,
     ) -> None:
-        super().__init__(env, config, seed, device)
+        self._configure(config)
+        super().__init__(env, seed, device, n_step=self.config.n_step)
         self._note_own(
             q=q, value_loss=value_loss, target=None if target is q_learning_target else target
         )
@@ -104,7 +111,7 @@ class DQN(ReplayLearner):
             self.network.hard_update_target()
         return {**metrics, "epsilon": self._epsilon()}
 
-    def _step(self, network: QFunction, batch: Transitions) -> TDStep[Any]:
+    def _step(self, network: QFunction, batch: Transitions) -> TDStep[Array]:
         following = network.target_q_values(batch.next_observations)
         options = {}
         if self.config.double_dqn:

@@ -5,38 +5,41 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from rlnn_core.arguments import checks
-from rlnn_core.arrays import HostArray
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.control import EnvLearnerConfig
 from rlnn_core.config.sources import merge
 from rlnn_core.control.experience.rollout import Rollout, along_time
 from rlnn_core.control.experience.validation import checked_observations, one_each
 from rlnn_core.control.networks.network import Network, TrainingState
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, require_extra
-from rlnn_core.learner import Callback, Counters, Learner
+from rlnn_core.learner import Callback, Counters, Learner, Record
 from rlnn_core.records import mean_numbers
+from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import RandomStream, Stateful, nested, part_of, require_layout
 
 if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv, EnvSource
 
-Metrics: TypeAlias = dict[str, Any]
+C = TypeVar("C", bound=EnvLearnerConfig)
+Metrics: TypeAlias = dict[str, Array]
 """One update's numbers, which stay on the device until they are reported, and its `step`."""
 
 
-class EnvLearner(Learner):
+class EnvLearner(Learner[C]):
     """`env` is a Gymnasium id, a function that makes an environment, one environment, or a vector
     environment in any reset mode. Weights, noise and samples all come from `seed` through NumPy.
     """
 
     _structural: ClassVar[tuple[str, ...]] = ("activation", "network")
     _networks: dict[str, Network]
-    _greedy: Callable[[HostArray], Any]
+    _greedy: Callable[[HostArray], Array]
     _interval: int
     """Steps of each copy between updates."""
     _report_steps = 1
@@ -46,9 +49,11 @@ class EnvLearner(Learner):
     def __init__(
         self,
         env: AnyEnv,
-        config: EnvLearnerConfig | None,
         seed: int,
         device: str | None,
+        *,
+        normalize_observations: bool = False,
+        data_parallel: bool = False,
     ) -> None:
         require_extra("train", "gymnasium")
         from rlnn_core.control.envs.making import make_vector_env
@@ -56,8 +61,7 @@ class EnvLearner(Learner):
         from rlnn_core.control.experience.collector import Collector
         from rlnn_core.control.networks.default_modules import Modules, wants_images
 
-        self._configure(config)
-        self._start_runtime(device)
+        self.runtime = start_runtime(self.engine, device, data_parallel=data_parallel)
         self.updates = 0
         """Calls of `update` so far."""
         self._env, self._seed = env, checks.whole_number("seed", seed)
@@ -70,7 +74,7 @@ class EnvLearner(Learner):
             envs,
             env_seed,
             images=wants_images(self.config.network, envs.single_observation_space),
-            normalize=getattr(self.config, "normalize_observations", False),
+            normalize=normalize_observations,
         )
         self._modules = Modules(self.runtime, self.config, collector.encode, weights_rng)
         self._explored: tuple[HostArray, HostArray, bool] | None = None
@@ -112,19 +116,21 @@ class EnvLearner(Learner):
         checks.whole_number("steps", steps)
         reported = self.steps
         window: list[Metrics] = []
-        while self.steps < steps and not self._stops():
+
+        def advance() -> Record | None:
+            nonlocal reported, window
             remaining = math.ceil((steps - self.steps) / self._collector.envs.num_envs)
             progress = self.steps / steps
-            rollout = self.collect(length=min(self._interval, remaining))
-            window += self._train_on(rollout, progress)
+            window += self._train_on(self.collect(length=min(self._interval, remaining)), progress)
             due = self.steps // self._report_steps > reported // self._report_steps
-            if due or self.steps >= steps or self._stopping:
-                returns = self._collector.take_episode_returns()
-                record = {"steps": self.steps, **self._report(window), "episode_returns": returns}
-                window, reported = [], self.steps
-                for callback in callbacks:
-                    callback(self, record)
-        self._stopping = False
+            if not (due or self.steps >= steps or self._stopping):
+                return None
+            returns = self._collector.take_episode_returns()
+            record = {"steps": self.steps, **self._report(window), "episode_returns": returns}
+            reported, window = self.steps, []
+            return record
+
+        self._learn(advance, lambda: self.steps >= steps, callbacks)
         self._report(window)  # A stop may leave updates that no record has checked.
         return self
 
@@ -143,7 +149,7 @@ class EnvLearner(Learner):
         self._draw_from(self._collector, afresh=not self._collector.running)
         return self._collector.collect(self._explorer(), length)
 
-    def explore(self, observations: Any) -> HostArray:
+    def explore(self, observations: ArrayLike) -> HostArray:
         """An exploring action for your own environment, or a batch of them. Then call `observe`."""
         if self.runtime.ranks.size > 1:
             raise ArgumentValueError("ranks must all see one rollout; use step() or collect()")
@@ -156,11 +162,11 @@ class EnvLearner(Learner):
 
     def observe(
         self,
-        rewards: Any,
-        next_observations: Any,
+        rewards: ArrayLike,
+        next_observations: ArrayLike,
         *,
-        terminated: Any,
-        truncated: Any,
+        terminated: ArrayLike,
+        truncated: ArrayLike,
         progress: float = 0.0,
     ) -> dict[str, float]:
         """Take in what came of the last `explore`, and train if it is time. Returns any metrics.
@@ -193,7 +199,7 @@ class EnvLearner(Learner):
         rollout, self._observed = along_time(self._observed), []
         return self._report(self._train_on(rollout, progress))
 
-    def act(self, observations: Any) -> HostArray:
+    def act(self, observations: ArrayLike) -> HostArray:
         """The greedy action for one of the environment's observations, or for a batch of them."""
         encoded, single = checked_observations("observations", observations, self._collector)
         chosen = self.engine.to_numpy(self._greedy(self._collector.inputs(encoded)))
@@ -226,7 +232,7 @@ class EnvLearner(Learner):
         """Put back what `weights` gave, on any backend. If they do not fit, nothing changes."""
         require_layout(weights, self.weights(), "weights")
         for network in self._networks.values():
-            network._set_weights(weights)
+            network._trainable.set_weights(weights)
         if (normalizer := self._collector.normalizer) is not None:
             normalizer.restore(part_of(weights, "observations"))
 

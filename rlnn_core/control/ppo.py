@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ from rlnn_core.nn.mlp import MLP
 from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
 from rlnn_core.records import Trajectory
-from rlnn_core.runtime.contract import Adam, Module
+from rlnn_core.runtime.contract import Adam, Forward, Module
 from rlnn_core.storage.state import Stateful, nested
 from rlnn_core.trees import map_leaves
 
@@ -51,18 +51,25 @@ class _Batch(NamedTuple):
     mask: Array
 
 
-class PPO(EnvLearner):
-    """PPO for Box or Discrete observations and actions.
+class PPO(EnvLearner[PPOConfig]):
+    """Proximal policy optimisation, for Box or Discrete observations and actions.
 
-    `actor` and `critic` are your own native modules, as `ActorCritic` describes them. `estimator`,
-    `policy_loss` and `value_loss` replace those that `config` describes.
+    Args:
+        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
+            environment in any reset mode.
+        config: A `PPOConfig`.
+        seed: Sets the weights, the noise and the episodes, alike on every backend.
+        device: Where to train. By default, the best device present.
+        actor, critic: Your own native modules, as `ActorCritic` describes them.
+        estimator: An `AdvantageEstimator`, in place of GAE.
+        policy_loss: A `PolicyLoss`, in place of the clipped one.
+        value_loss: A `ValueLoss`, in place of the squared error.
     """
 
     algorithm = "ppo"
     _config_type = PPOConfig
     _vital = ("loss", "grad_norm")
     _structural = (*EnvLearner._structural, "normalize_observations")
-    config: PPOConfig
 
     def __init__(
         self,
@@ -77,7 +84,14 @@ class PPO(EnvLearner):
         policy_loss: PolicyLoss | None = None,
         value_loss: ValueLoss | None = None,
     ) -> None:
-        super().__init__(env, config, seed, device)
+        self._configure(config)
+        super().__init__(
+            env,
+            seed,
+            device,
+            normalize_observations=self.config.normalize_observations,
+            data_parallel=self.config.data_parallel,
+        )
         self._note_own(
             actor=actor,
             critic=critic,
@@ -168,21 +182,19 @@ class PPO(EnvLearner):
                 break
         self.updates += 1
         metrics = self._report(history)
-        trained = {
-            k: self.runtime.weights(getattr(self, k), trained=True) for k in ("actor", "critic")
-        }
-        self._require_finite(nested(trained))
+        self._require_finite(nested(self.network._trainable.weights(trained=True)))
         return [{**metrics, "learning_rate": rate, "optimizer_steps": len(history)}]
 
     def _scheduled(self, progress: float) -> dict[str, Array]:
         """The settings that move. The others stay Python numbers, which cost less."""
         config = self.config
-        schedules = {"clip_eps": config.clip_schedule, "entropy_coef": config.entropy_schedule}
+        schedules = {
+            "clip_eps": (config.clip_eps, config.clip_schedule),
+            "entropy_coef": (config.entropy_coef, config.entropy_schedule),
+        }
         return {
-            name: self.runtime.asarray(
-                np.array(getattr(config, name) * remaining_share(schedule, progress), "f")
-            )
-            for name, schedule in schedules.items()
+            name: self.runtime.asarray(np.array(start * remaining_share(schedule, progress), "f"))
+            for name, (start, schedule) in schedules.items()
             if schedule != "constant"
         }
 
@@ -213,7 +225,7 @@ class PPO(EnvLearner):
         )
 
     def _step(
-        self, network: ActorCritic, batch: _Batch, rows: Array, scheduled: dict[str, Any]
+        self, network: ActorCritic, batch: _Batch, rows: Array, scheduled: dict[str, Array]
     ) -> dict[str, Array]:
         config, minibatch = self.config, map_leaves(lambda x: None if x is None else x[rows], batch)
         if config.whiten_advantages:
@@ -244,7 +256,7 @@ class PPO(EnvLearner):
         return {**super()._parts(), "rewards": self._scale_rewards}
 
 
-def _small_definition(actor: Module) -> Any:
+def _small_definition(actor: Module) -> Forward | None:
     body = actor.definition.body
     return (
         actor.definition if isinstance(body, MLP) and max(body.sizes) <= _WIDEST_ON_HOST else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from rlnn_core.control.env_learner import EnvLearner, Metrics
 from rlnn_core.control.experience.rollout import Rollout, Transitions
 from rlnn_core.control.experience.validation import checked_rollout, checked_transitions
 from rlnn_core.control.networks.critics import ContinuousQFunction
+from rlnn_core.control.networks.network import Network
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, EnvError
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.protocols import ValueLoss
@@ -26,17 +27,15 @@ from rlnn_core.storage.state import Stateful
 if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
 
+C = TypeVar("C", bound=ReplayConfig)
 
-class ReplayLearner(EnvLearner):
+
+class ReplayLearner(EnvLearner[C]):
     _structural: ClassVar[tuple[str, ...]] = (*EnvLearner._structural, "buffer_size")
     _discrete = False
-    config: ReplayConfig
-    policy: Any
 
-    def __init__(
-        self, env: AnyEnv, config: ReplayConfig | None, seed: int, device: str | None
-    ) -> None:
-        super().__init__(env, config, seed, device)
+    def __init__(self, env: AnyEnv, seed: int, device: str | None, *, n_step: int = 1) -> None:
+        super().__init__(env, seed, device)
         from rlnn_core.control.experience.replay import ReplayBuffer
 
         config, collector = self.config, self._collector
@@ -50,7 +49,7 @@ class ReplayLearner(EnvLearner):
             collector.encode,
             collector.decode,
             gamma=config.gamma,
-            n_step=getattr(config, "n_step", 1),
+            n_step=n_step,
         )
         self._adam = Adam(max_grad_norm=config.max_grad_norm or math.inf)
         self._interval, self._report_steps = config.train_every, config.log_steps
@@ -120,7 +119,11 @@ class ReplayLearner(EnvLearner):
         return self._rng.standard_normal((rows, self._collector.decode.size), np.float32)
 
     def _twin_critics(
-        self, given: Sequence[Module] | None, value_loss: ValueLoss | None, device: str | None
+        self,
+        policy: Network,
+        given: Sequence[Module] | None,
+        value_loss: ValueLoss | None,
+        device: str | None,
     ) -> ContinuousQFunction:
         if given is not None and not (isinstance(given, (tuple, list)) and len(given) == 2):
             raise ArgumentTypeError("critics must be a pair of modules, each with its own weights")
@@ -129,7 +132,7 @@ class ReplayLearner(EnvLearner):
         critics = bind(ContinuousQFunction, self.engine)(
             *twins, adam=self._adam, value_loss=value_loss, device=device
         )
-        self.policy._require_apart(critics)
+        policy._require_apart(critics)
         if given is not None:
             self._modules.probe("critics", lambda *x: critics.twin_q_values(*x)[1], actions=size)
         return critics

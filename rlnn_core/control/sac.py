@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rlnn_core.arguments.binding import bind
 from rlnn_core.arrays import Array, HostArray
@@ -28,17 +28,25 @@ if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
 
 
-class SAC(ReplayLearner):
-    """SAC for a Box of bounded actions.
+class SAC(ReplayLearner[SACConfig]):
+    """Soft actor-critic, for a Box of bounded actions.
 
-    `actor` and the pair of `critics` are your own native modules, as `StochasticPolicy` and
-    `ContinuousQFunction` describe them. `target` and `actor_loss` are called as their defaults
-    are. `value_loss` replaces the squared error, and `tuner` the `EntropyTuner` of `config`.
+    Args:
+        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
+            environment in any reset mode.
+        config: A `SACConfig`.
+        seed: Sets the weights, the noise and the episodes, alike on every backend.
+        device: Where to train. By default, the best device present.
+        actor: Your own native module, as `StochasticPolicy` describes it.
+        critics: A pair of your own modules, as `ContinuousQFunction` describes them.
+        target: The critics' target, called as `twin_q_target` is.
+        value_loss: A `ValueLoss`, in place of the squared error.
+        actor_loss: Called as `sac_actor_loss` is.
+        tuner: An `EntropyTuner`, in place of the one that `config` describes.
     """
 
     algorithm = "sac"
     _config_type = SACConfig
-    config: SACConfig
 
     def __init__(
         self,
@@ -54,7 +62,8 @@ class SAC(ReplayLearner):
         actor_loss: Callable[..., Array] = sac_actor_loss,
         tuner: EntropyTuner | None = None,
     ) -> None:
-        super().__init__(env, config, seed, device)
+        self._configure(config)
+        super().__init__(env, seed, device)
         self._note_own(
             actor=actor,
             critics=critics,
@@ -72,7 +81,7 @@ class SAC(ReplayLearner):
         )
         if actor is not None:
             self._modules.probe("actor", policy.deterministic_action, size)
-        self.critics = self._twin_critics(critics, value_loss, device)
+        self.critics = self._twin_critics(policy, critics, value_loss, device)
         self._networks = {"policy": policy, "critics": self.critics}
         self.tuner = self._tuner(tuner)
         self._target = target
@@ -100,11 +109,11 @@ class SAC(ReplayLearner):
         self,
         policy: StochasticPolicy,
         critics: ContinuousQFunction,
-        tuned: EntropyTunerState[Any],
+        tuned: EntropyTunerState[Array],
         batch: Transitions,
         next_noise: Array,
         noise: Array,
-    ) -> tuple[EntropyTunerState[Any], dict[str, Any]]:
+    ) -> tuple[EntropyTunerState[Array], Metrics]:
         config, alpha = self.config, self.engine.xp.exp(tuned.log_alpha)
         if not config.auto_entropy:
             alpha = self.engine.zero(alpha) + config.alpha

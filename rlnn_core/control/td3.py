@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -25,17 +25,24 @@ if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
 
 
-class TD3(ReplayLearner):
-    """TD3 for a Box of bounded actions.
+class TD3(ReplayLearner[TD3Config]):
+    """Twin delayed deep deterministic policy gradient, for a Box of bounded actions.
 
-    `actor` and the pair of `critics` are your own native modules, as `DeterministicPolicy` and
-    `ContinuousQFunction` describe them. `target` and `actor_loss` are called as their defaults
-    are, and `value_loss` replaces the squared error.
+    Args:
+        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
+            environment in any reset mode.
+        config: A `TD3Config`.
+        seed: Sets the weights, the noise and the episodes, alike on every backend.
+        device: Where to train. By default, the best device present.
+        actor: Your own native module, as `DeterministicPolicy` describes it.
+        critics: A pair of your own modules, as `ContinuousQFunction` describes them.
+        target: The critics' target, called as `twin_q_target` is.
+        value_loss: A `ValueLoss`, in place of the squared error.
+        actor_loss: Called as `td3_actor_loss` is.
     """
 
     algorithm = "td3"
     _config_type = TD3Config
-    config: TD3Config
 
     def __init__(
         self,
@@ -50,7 +57,8 @@ class TD3(ReplayLearner):
         value_loss: ValueLoss | None = None,
         actor_loss: Callable[..., Array] = td3_actor_loss,
     ) -> None:
-        super().__init__(env, config, seed, device)
+        self._configure(config)
+        super().__init__(env, seed, device)
         self._note_own(
             actor=actor,
             critics=critics,
@@ -67,7 +75,7 @@ class TD3(ReplayLearner):
         )
         if actor is not None:
             self._modules.probe("actor", policy.act, size)
-        self.critics = self._twin_critics(critics, value_loss, device)
+        self.critics = self._twin_critics(policy, critics, value_loss, device)
         self._networks, self._target = {"policy": policy, "critics": self.critics}, target
         self._greedy = stage(DeterministicPolicy.act, policy, only=["actor"])
         self._staged_critic_step = stage(self._critic_step, policy, self.critics)
@@ -90,7 +98,7 @@ class TD3(ReplayLearner):
         critics: ContinuousQFunction,
         batch: Transitions,
         noise: Array,
-    ) -> dict[str, Any]:
+    ) -> Metrics:
         config = self.config
         next_actions = td3_target_actions(
             policy.target_act(batch.next_observations),
@@ -108,7 +116,7 @@ class TD3(ReplayLearner):
 
     def _actor_step(
         self, policy: DeterministicPolicy, critics: ContinuousQFunction, observations: Array
-    ) -> dict[str, Any]:
+    ) -> Metrics:
         metrics = policy.actor_step(observations, critics)
         critics.soft_update_targets(self.config.tau)
         policy.soft_update_target(self.config.tau)

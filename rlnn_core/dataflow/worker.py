@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from rlnn_core.arguments import checks
+from rlnn_core.batching import micro_batches
 from rlnn_core.dataflow.calls import MicroBatchSpec, ModelCall
 from rlnn_core.errors import GraphError
 from rlnn_core.ranks import ALONE, Ranks
@@ -185,13 +186,11 @@ def _tokens(value: Any) -> int:
 
 
 def _pieces(rows: range, sizes: Sequence[int], spec: MicroBatchSpec) -> list[range]:
-    pieces: list[range] = []
-    for even in np.array_split(rows, spec.n_mbs):
-        total = 0
-        for row in even.tolist():
-            if total == 0 or total + sizes[row] > spec.max_tokens_per_mb:
-                pieces.append(range(row, row))
-                total = 0
-            pieces[-1] = range(pieces[-1].start, row + 1)
-            total += sizes[row]
-    return pieces
+    def add(tokens: int, row: int) -> tuple[int, int]:
+        return (tokens + sizes[row],) * 2
+
+    return [
+        range(part[0], part[-1] + 1)
+        for even in np.array_split(rows, spec.n_mbs)
+        for part in micro_batches(even.tolist(), spec.max_tokens_per_mb, 0, add)
+    ]

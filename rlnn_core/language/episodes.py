@@ -1,13 +1,15 @@
 """What flows through a language model's graph, one for each sequence."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.language.data.examples import Example
 
 
 @dataclass(frozen=True)
-class Prompt:
+class TokenizedPrompt:
     token_ids: tuple[int, ...]
     example: Example
     group: int
@@ -20,9 +22,21 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Reply:
-    prompt: Prompt
+class Episode:
+    """A prompt, and all the tokens that followed it."""
+
+    prompt: TokenizedPrompt
     token_ids: list[int]
+    _: KW_ONLY
+    loss_mask: Sequence[bool]
+    """For each token, whether the policy chose it. The others are read, but not trained on."""
+    sampler_log_probs: Sequence[float] | None
+    """Of each token, if the sampler may differ from the model. GRPO then corrects for that."""
+    policy_version: int
+    """How many updates the sampler's weights had had."""
+    finish_reason: Literal["stop", "length"]
+    messages: Sequence[Mapping[str, object]] = ()
+    """The turns that the tokens spell, if they are more than one completion."""
 
     @property
     def group(self) -> int:

@@ -4,23 +4,22 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.config.settings import Settings
 from rlnn_core.dataflow import Executor, ModelCall, RayExecutor, Step
 from rlnn_core.dataflow.worker import Interface
 from rlnn_core.errors import ArgumentValueError, ConfigError, GraphError
 from rlnn_core.language import interfaces as usual
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.data.tables import Source
-from rlnn_core.language.episodes import Prompt
+from rlnn_core.language.episodes import TokenizedPrompt
 from rlnn_core.language.language_learner import LanguageLearner
 from rlnn_core.language.model.packing import Tokens
-from rlnn_core.language.model_makers import Cast
+from rlnn_core.language.model_makers import ModelMakers
 from rlnn_core.language.protocols import Sampler, Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.weighted import Scored
@@ -37,16 +36,21 @@ _USUAL: dict[str, Interface] = {
 _log = logging.getLogger("rlnn")
 
 
-class GraphLearner(LanguageLearner):
-    """Trains by `calls`, with the data, rewards, schedule and checkpoints that `config` describes.
+class GraphLearner(LanguageLearner[LanguageConfig]):
+    """Your own algorithm for language models, given as a graph of model calls.
 
-    The dataset's one key is `prompt`. The roles `actor`, `ref`, `critic` and `rew` are ready made,
-    and `models` makes any others. `interfaces` adds to `generate`, `reward` and `score`. The other
-    keywords are as for `GRPO`.
+    The dataset's one key is `prompt`. The roles `actor`, `ref`, `critic` and `rew` are ready made.
+
+    Args:
+        calls: The `ModelCall`s of one update.
+        config: A `LanguageConfig`, for the model, data, rewards and schedule.
+        interfaces: Functions that the calls name, beside `generate`, `reward` and `score`.
+        models: For each role of your own, a function that makes its model.
+        data, eval_data, rewards, model, tokenizer, sampler, device: As for `GRPO`.
     """
 
     algorithm = "graph"
-    _config_type: ClassVar[type[Settings]] = LanguageConfig
+    _config_type = LanguageConfig
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class GraphLearner(LanguageLearner):
         config: LanguageConfig | None = None,
         *,
         interfaces: Mapping[str, Interface] | None = None,
-        models: Mapping[str, Callable[[], Any]] | None = None,
+        models: Mapping[str, Callable[[], object]] | None = None,
         data: Source | None = None,
         eval_data: Source | None = None,
         rewards: Sequence[RewardFunction | str] | None = None,
@@ -74,7 +78,7 @@ class GraphLearner(LanguageLearner):
             _log.warning("use_compile does not apply on %s, which runs eagerly", self.engine.name)
         model = None if model is None else as_on_rank_zero(self.runtime, model)
         device = None if config.ray_gpus else self.runtime.device
-        cast = Cast(
+        usual_models = ModelMakers(
             self.engine.name,
             device,
             config,
@@ -84,16 +88,21 @@ class GraphLearner(LanguageLearner):
             sampler,
             model,
         )
-        makers, known = {**cast.makers(), **(models or {})}, {**_USUAL, **(interfaces or {})}
+        makers, known = (
+            {**usual_models.makers(), **(models or {})},
+            {**_USUAL, **(interfaces or {})},
+        )
         if config.executor == "local":
             self.executor = Executor(calls, makers, interfaces=known, ranks=ranks)
         else:
-            needs: Any = {
-                "address": config.ray_address,
-                "cpus": config.ray_cpus,
-                "gpus": self._gpus_each(),
-            }
-            self.executor = RayExecutor(calls, makers, interfaces=known, **needs)
+            self.executor = RayExecutor(
+                calls,
+                makers,
+                interfaces=known,
+                address=config.ray_address,
+                cpus=config.ray_cpus,
+                gpus=self._gpus_each(),
+            )
         for role in self.executor.changing:
             self.executor.require(role, "state", "restore")
 
@@ -134,7 +143,7 @@ class GraphLearner(LanguageLearner):
             group for group in range(len(examples)) for _ in range(self.config.num_generations)
         ]
         prompts = [
-            Prompt(self._tokens[examples[group].key], examples[group], group, noise)
+            TokenizedPrompt(self._tokens[examples[group].key], examples[group], group, noise)
             for group, noise in zip(groups, uniform, strict=True)
         ]
         context = {"trainer_state": self._trainer_state(), "batch_step": self.batch_steps}

@@ -1,28 +1,59 @@
-"""Group relative policy optimisation (Shao et al. 2024)."""
+"""Group relative policy optimisation (Shao et al. 2024).
+
+Each update samples several completions of each prompt, scores them, estimates each one's advantage
+over its group, and steps on a clipped policy loss. Those four stages follow, in that order.
+"""
 
 import logging
 from collections.abc import Sequence
+from functools import partial
+from typing import TypeAlias
 
+import numpy as np
+
+from rlnn_core.arguments.binding import Bound
+from rlnn_core.arrays import Array, HostArray
+from rlnn_core.blocks.adapting import divisor, require_loss
 from rlnn_core.config.grpo import GRPOConfig
+from rlnn_core.dataflow import Batch, ModelCall
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.graph_learner import GraphLearner
-from rlnn_core.language.graphs import grpo_graph
-from rlnn_core.language.grpo_recipe import recipe
-from rlnn_core.language.grpo_update import GRPOUpdate
+from rlnn_core.language.grpo_blocks import blocks_for
+from rlnn_core.language.interfaces import GENERATE, INFERENCE, TRAIN, Outputs, model_call
+from rlnn_core.language.model.forward import Sequences
+from rlnn_core.language.model.policy import Arrays, LanguageRole
 from rlnn_core.language.protocols import Sampler, Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction
+from rlnn_core.language.rewards.scorer import RewardScorer
+from rlnn_core.maths.kl import reference_kl_penalty
+from rlnn_core.maths.reductions import aggregate, loss_denominator
+from rlnn_core.maths.sampler import sampler_weights
+from rlnn_core.maths.token_scores import high_entropy_mask
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
+from rlnn_core.records import Loss, Trajectory, mean_numbers
 from rlnn_core.runtime.contract import Module
 
+Model: TypeAlias = LanguageRole[GRPOConfig]
 _log = logging.getLogger("rlnn")
 
 
 class GRPO(GraphLearner):
-    """GRPO on the model, data and rewards that `config` names. Each keyword replaces one part.
+    """Group relative policy optimisation of a language model.
 
-    `data` and `eval_data` are files or lists of rows. `model`, `tokenizer` and `sampler` meet the
-    protocols `LanguageModel`, `Tokenizer` and `Sampler`. `policy_loss` is taken to be a mean over
-    tokens unless it has a `reduce`, and is given `weights=` when there are any.
+    `config` names the model, the data and the rewards. Each keyword replaces one part.
+
+    Args:
+        config: A `GRPOConfig`.
+        data: Training prompts, as a file or a list of rows.
+        eval_data: Held-out prompts. By default a share of `data` is held out.
+        rewards: Reward functions, called as TRL calls them, or the names of built-in ones.
+        model: A native module that meets the protocol `LanguageModel`.
+        tokenizer: An object that meets the protocol `Tokenizer`.
+        sampler: A `Sampler`, to draw completions in place of the model.
+        estimator: An `AdvantageEstimator`, in place of the comparison within groups.
+        policy_loss: A `PolicyLoss`. It is taken to be a mean over tokens unless it has a
+            `reduce`, and is given `weights=` when there are any.
+        device: Where to train. By default, the best device present.
     """
 
     algorithm = "grpo"
@@ -44,13 +75,20 @@ class GRPO(GraphLearner):
         device: str | None = None,
     ) -> None:
         self._configure(config)
-        recipe(self.config, self.engine, estimator, policy_loss)  # Refuses before any model loads.
+        blocks_for(
+            self.config, self.engine, estimator, policy_loss
+        )  # Refuses before a model loads.
         if self.config.num_generations == 1 and estimator is None:
             _log.warning("with num_generations=1 a completion has no others to be compared with")
         super().__init__(
             grpo_graph(self.config, estimator=estimator, policy_loss=policy_loss),
             self.config,
-            interfaces={"grpo": GRPOUpdate},
+            interfaces={
+                "sample": sample,
+                "reward": score,
+                "reference": score_by_reference,
+                "update": Update,
+            },
             data=data,
             eval_data=eval_data,
             rewards=rewards,
@@ -59,3 +97,125 @@ class GRPO(GraphLearner):
             sampler=sampler,
             device=device,
         )
+
+
+def grpo_graph(config: GRPOConfig, **own_blocks: object) -> list[ModelCall]:
+    """Which model runs each stage, and what it reads and gives. An executor runs them in order."""
+    call = partial(model_call, config)
+    reference = [call("refInf", INFERENCE, "reference", "ref", ["input_ids"], ["reflogp"])]
+    inputs = ["input_ids", "rew", *(["reflogp"] if config.kl_coeff else [])]
+    return [
+        call("actorGen", GENERATE, "sample", "actor", ["prompt"], ["input_ids"]),
+        call("rewInf", INFERENCE, "reward", "rew", ["input_ids"], ["rew", "rew_parts"]),
+        *(reference if config.kl_coeff else []),
+        call("actorTrain", TRAIN, "update", "actor", inputs, (), **own_blocks),
+    ]
+
+
+def sample(actor: Model, batch: Batch) -> Outputs:
+    """An `Episode` for each prompt. The batch holds `num_generations` copies of each."""
+    return {"input_ids": actor.sample(batch["prompt"], batch)}
+
+
+def score(scorer: RewardScorer, batch: Batch) -> Outputs:
+    """Each episode's reward, which is NaN if no reward function scored it."""
+    rewards = scorer.score(batch["input_ids"], batch.context["trainer_state"])
+    return {"rew": rewards.totals.tolist(), "rew_parts": rewards.parts_by_row()}
+
+
+def score_by_reference(reference: Model, batch: Batch) -> Outputs:
+    """Each token's log-prob under the starting model, for the KL penalty."""
+    return {"reflogp": reference.score(batch["input_ids"])}
+
+
+class Update:
+    """From scored episodes to optimiser steps."""
+
+    def __init__(
+        self, actor: Model, estimator: AdvantageEstimator | None, policy_loss: PolicyLoss | None
+    ) -> None:
+        self._actor, self._config, self._runtime = actor, actor.config, actor.replica.runtime
+        self._blocks = blocks_for(self._config, self._runtime.engine, estimator, policy_loss)
+
+    def __call__(self, batch: Batch) -> dict[str, float]:
+        sequences = self._actor.sequences(batch["input_ids"])
+        return self.step(batch, sequences, self.estimate(batch, sequences))
+
+    def estimate(self, batch: Batch, sequences: Sequences) -> HostArray:
+        """Each token's advantage. By default, (reward − its group's mean) / its group's spread."""
+        estimator, runtime = self._blocks.estimator, self._runtime
+        rewards, mask = sequences.on_last_tokens(batch["rew"]), sequences.mask()
+        groups = np.array([episode.group for episode in batch["input_ids"]])
+        engine = estimator.engine if isinstance(estimator, Bound) else runtime.engine
+        if engine.owns(mask):  # rlnn's own estimator works on the host.
+            estimate = estimator(Trajectory(rewards, mask=mask, group_ids=groups))
+            return np.asarray(estimate.advantages, np.float32)
+        rewards, mask, groups = map(
+            runtime.asarray, (rewards.astype("f"), mask, groups.astype("i"))
+        )
+        estimate = estimator(Trajectory(rewards, mask=mask, group_ids=groups))
+        return runtime.engine.to_numpy(estimate.advantages)
+
+    def step(self, batch: Batch, sequences: Sequences, advantages: HostArray) -> dict[str, float]:
+        """`num_iterations` optimiser steps on `loss`."""
+        config, mask, has_signal = self._config, sequences.mask(), advantages.any(axis=1)
+        tables = {"advantages": advantages, **self._fixed_scores(batch, sequences)}
+        trained = np.asarray(has_signal | (not self._blocks.skips_idle_rows))
+        pieces = [[row for row in piece if trained[row]] for piece in batch.pieces]
+        # The denominator is the whole update's, with the rows that are skipped.
+        if config.aggregation == "dr_grpo":
+            denominator = float(len(mask) * config.max_completion_length)
+        else:
+            denominator = float(divisor(mask, self._blocks.reduce))
+        numbers = {"denominator": denominator, "tokens": max(1, int(mask[trained].sum()))}
+        step = partial(self._actor.step, self.loss, sequences, pieces, tables, numbers)
+        history = [step(batch.context["learning_rate"]) for _ in range(config.num_iterations)]
+        idle = {"policy_reward": 0.0, "kl": 0.0}
+        return {**idle, **mean_numbers(history), "signal_fraction": float(has_signal.mean())}
+
+    def loss(self, log_probs: Array, mask: Array, tables: Arrays, numbers: Arrays) -> Loss[Array]:
+        """One micro-batch's share of policy loss + kl_coeff · KL, as a function of `log_probs`."""
+        engine, blocks = self._runtime.engine, self._blocks
+        old = tables.get("old_log_probs", engine.stop_gradient(log_probs))
+        weights, means = tables.get("weights"), {}
+        if (drawn := tables.get("sampler_log_probs")) is not None:
+            correction = sampler_weights(old, drawn, mask).weights
+            weights = correction if weights is None else weights * correction
+            means["sampler_weight"] = aggregate(correction, mask)
+            means["sampler_gap"] = aggregate(engine.xp.abs(old - drawn), mask)
+        options = {} if weights is None else {"weights": weights}
+        policy = blocks.policy_loss(log_probs, old, tables["advantages"], mask, **options)
+        total = require_loss("policy_loss", policy).value
+        share = divisor(mask, blocks.reduce) / numbers["denominator"]
+        metrics = {"policy_reward": -total * share}
+        if (reference := tables.get("ref_log_probs")) is not None:
+            kl = reference_kl_penalty(
+                log_probs,
+                reference,
+                mask,
+                reduce="none",
+                estimator=blocks.kl_estimator,
+                cap=blocks.kl_cap,
+                old_log_probs=old if blocks.kl_estimator == "k3_ratio" else None,
+            )
+            total = total + self._config.kl_coeff * aggregate(kl, mask, reduce=blocks.reduce)
+            means["kl"] = aggregate(kl, mask)
+        means |= {name: x for name, x in policy.metrics.items() if name != "count"}
+        of_tokens = loss_denominator(mask) / numbers["tokens"]
+        return Loss(total * share, metrics | {name: x * of_tokens for name, x in means.items()})
+
+    def _fixed_scores(self, batch: Batch, sequences: Sequences) -> dict[str, HostArray]:
+        """The log-probs and weights that stay the same through an update's steps."""
+        config, tables = self._config, {}
+        if (drawn := [episode.sampler_log_probs for episode in batch["input_ids"]])[0] is not None:
+            tables["sampler_log_probs"] = sequences.table(drawn)
+        if "reflogp" in batch:
+            tables["ref_log_probs"] = sequences.table(batch["reflogp"])
+        scores = partial(self._actor.replica.score, sequences, ranks=self._runtime.ranks)
+        if config.entropy_filter.enabled:
+            tables["old_log_probs"], entropy = scores(entropy=True)
+            quantile = config.entropy_filter.top_entropy_quantile
+            tables["weights"] = high_entropy_mask(entropy, sequences.mask(), quantile=quantile)
+        elif config.num_iterations > 1:  # Otherwise the one step starts from the old policy.
+            (tables["old_log_probs"],) = scores()
+        return tables

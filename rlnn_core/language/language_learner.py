@@ -6,7 +6,7 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -24,22 +24,23 @@ from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
 from rlnn_core.language.protocols import Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction, TrainerState
 from rlnn_core.learner import Callback, Counters, Learner, Record
+from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location, writing
 from rlnn_core.storage.state import Stateful
 
+C = TypeVar("C", bound=LanguageConfig)
 _GENERATION = "generation_config.json"
 _log = logging.getLogger("rlnn")
 
 
-class LanguageLearner(Learner):
+class LanguageLearner(Learner[C]):
     """`data`, `eval_data` and `rewards` replace the settings of those names."""
 
     _structural: ClassVar[tuple[str, ...]] = ("lora", *Plan.ORDER)
-    config: LanguageConfig
 
     def __init__(
         self,
-        config: LanguageConfig | None,
+        config: C | None,
         data: Source | Task | None,
         eval_data: Source | None,
         rewards: Sequence[RewardFunction | str] | None,
@@ -51,7 +52,7 @@ class LanguageLearner(Learner):
         """All that can be wrong with the data is found here, before a model is loaded."""
         self._configure(config)
         config = self.config
-        self._start_runtime(device)
+        self.runtime = start_runtime(self.engine, device, data_parallel=config.data_parallel)
         self._task = data if isinstance(data, Task) else Task.read(config, data, eval_data, rewards)
         if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
             raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
@@ -82,11 +83,8 @@ class LanguageLearner(Learner):
     def learn(self, steps: int | None = None, *, callbacks: Sequence[Callback] = ()) -> Self:
         """Train until `steps` updates in all, by default as many as the settings give."""
         self._total = self._plan.total if steps is None else checks.whole_number("steps", steps)
-        while self.updates < self._total and not self._stops():
-            record = self.step()
-            for callback in callbacks:
-                callback(self, record)
-        self._stopping, self._total = False, self._plan.total
+        self._learn(self.step, lambda: self.updates >= self._total, callbacks)
+        self._total = self._plan.total
         return self
 
     def step(self) -> Record:
@@ -207,9 +205,13 @@ class LanguageLearner(Learner):
 
     def _require_room(self, limit: int | None) -> None:
         prompt = max(map(len, self._tokens.values()))
-        for name in ("max_new_tokens", "eval_max_new_tokens"):
-            if limit is not None and prompt + getattr(self.config, name) > limit:
+        config = self.config
+        for name, new in (
+            ("max_new_tokens", config.max_new_tokens),
+            ("eval_max_new_tokens", config.eval_max_new_tokens),
+        ):
+            if limit is not None and prompt + new > limit:
                 raise ConfigError(
-                    f"the longest prompt's {prompt} tokens and {name}={getattr(self.config, name)} "
+                    f"the longest prompt's {prompt} tokens and {name}={new} "
                     f"exceed the {limit} that this model reads; lower that or max_prompt_length"
                 )

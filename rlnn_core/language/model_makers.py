@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.engine.registry import load_backend
 from rlnn_core.errors import ModelError
@@ -12,14 +12,15 @@ from rlnn_core.language.model.forward import Replica
 from rlnn_core.language.model.loading import load_model
 from rlnn_core.language.model.policy import LanguageRole
 from rlnn_core.language.protocols import Sampler, Sampling, Tokenizer
-from rlnn_core.language.rewards.scorer import Judge
+from rlnn_core.language.rewards.scorer import RewardScorer
 from rlnn_core.language.rewards.weighted import Rewards
-from rlnn_core.language.sampling.sources import lighter
-from rlnn_core.runtime.contract import Module, Runtime, start_runtime
+from rlnn_core.language.sampling.sources import lighter, source_for
+from rlnn_core.runtime.contract import Module, Runtime
+from rlnn_core.runtime.default import start_runtime
 
 
 @dataclass
-class Cast:
+class ModelMakers:
     backend: str
     device: str | None
     config: LanguageConfig
@@ -31,25 +32,25 @@ class Cast:
     """The user's own, or the one that was loaded here first. Others are cloned from it."""
     _runtime: Runtime | None = field(default=None, init=False)
 
-    def makers(self) -> dict[str, Callable[[], Any]]:
+    def makers(self) -> dict[str, Callable[[], object]]:
         return {
             "actor": self.actor,
             "ref": self.reference,
             "critic": self.critic,
-            "rew": self.judge,
+            "rew": self.scorer,
         }
 
-    def actor(self) -> LanguageRole:
+    def actor(self) -> LanguageRole[LanguageConfig]:
         return self._role(self._start(), self.sampler, self._quantize)
 
-    def reference(self) -> LanguageRole:
+    def reference(self) -> LanguageRole[LanguageConfig]:
         return self._role(lighter(self._copy()) if self._quantize else self._copy())
 
-    def critic(self) -> LanguageRole:
+    def critic(self) -> LanguageRole[LanguageConfig]:
         return self._role(self._copy(), critic=True)
 
-    def judge(self) -> Judge:
-        return Judge(self.runtime(), self.config, self.rewards, self.tokenizer)
+    def scorer(self) -> RewardScorer:
+        return RewardScorer(self.runtime(), self.config, self.rewards, self.tokenizer)
 
     def runtime(self) -> Runtime:
         if self._runtime is None:
@@ -59,7 +60,7 @@ class Cast:
 
     @property
     def _quantize(self) -> bool:
-        return getattr(self.config, "quantize_for_rollouts", False)
+        return isinstance(self.config, GRPOConfig) and self.config.quantize_for_rollouts
 
     def _start(self) -> Module:
         if self.model is None:
@@ -73,11 +74,17 @@ class Cast:
         alone = self.config.executor == "ray"
         return self._start() if alone else self.runtime().clone(self._start(), trains=True)
 
-    def _role(self, model: Module, *rollouts: Any, critic: bool = False) -> LanguageRole:
+    def _role(
+        self,
+        model: Module,
+        sampler: Sampler | None = None,
+        quantize: bool = False,
+        *,
+        critic: bool = False,
+    ) -> LanguageRole[LanguageConfig]:
         config, stop_ids = self.config, tuple(self.tokenizer.stop_ids)
         sampling = Sampling(
             config.max_new_tokens, stop_ids, config.temperature, config.top_k or None, config.top_p
         )
-        return LanguageRole(
-            Replica(self.runtime(), model, config, critic=critic), sampling, *rollouts
-        )
+        replica = Replica(self.runtime(), model, config, critic=critic)
+        return LanguageRole(replica, config, sampling, source_for(replica, sampler, quantize))

@@ -47,16 +47,51 @@ class LoadOptions(NamedTuple):
 
 
 @runtime_checkable
-class PretrainedModel(LanguageModel, Protocol):
-    """What each backend's loader gives."""
+class HasStaticCache(Protocol):
+    static_cache: bool
 
+
+def has_static_cache(model: object) -> bool:
+    return isinstance(model, HasStaticCache) and model.static_cache
+
+
+@runtime_checkable
+class HasFrozenHead(Protocol):
+    frozen_head: bool
+
+
+@runtime_checkable
+class HasLogits(Protocol):
+    def logits(self, hidden: Array, /) -> Array: ...
+
+
+@runtime_checkable
+class HasPlainLogits(Protocol):
+    def plain_logits(self, token_ids: Array, /) -> Array: ...
+
+
+@runtime_checkable
+class Quantizable(Protocol):
+    def quantized(self) -> LanguageModel: ...
+
+
+@runtime_checkable
+class HasStoredNames(Protocol):
     def to_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
         """Arrays for trained weights, under Hugging Face's names, with `lora_A` and `lora_B`."""
 
     def from_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]: ...
 
+
+@runtime_checkable
+class Exportable(Protocol):
     def export(self, folder: Path) -> None:
         """Write float32 weights, with any adapters merged in, and their `config.json`."""
+
+
+@runtime_checkable
+class PretrainedModel(LanguageModel, HasStoredNames, Exportable, Protocol):
+    """What each backend's loader gives."""
 
 
 class Sampling(NamedTuple):

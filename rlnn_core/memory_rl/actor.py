@@ -1,19 +1,20 @@
 """A `MemoryModel` at work: writing turns, and answering from its memory."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from rlnn_core import batching
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.mrl import MRLConfig
-from rlnn_core.errors import DivergedError, ModelError
+from rlnn_core.errors import ModelError
+from rlnn_core.language.protocols import Sampling
+from rlnn_core.language.sampling.generation import sample_completions
 from rlnn_core.maths.linear_scores import TokenScores, linear_log_probs
-from rlnn_core.maths.token_scores import sample_tokens
 from rlnn_core.maths.tokens import response_logp_positions
-from rlnn_core.memory_rl.batches import Answers, Padded, Rows, padded
-from rlnn_core.memory_rl.parts import Trainee
+from rlnn_core.memory_rl.batches import Answers, Padded, Rows, with_mask
+from rlnn_core.memory_rl.decoders import at_places, decoder_for
+from rlnn_core.memory_rl.parts import TrainedParts
 from rlnn_core.memory_rl.protocols import ACTOR_PARTS, MemoryModel, Parts, TurnTokenizer
 from rlnn_core.memory_rl.short_term import fresh_memory
 from rlnn_core.runtime.contract import Runtime
@@ -25,13 +26,10 @@ class Actor:
     ) -> None:
         self.runtime, self.model, self.config = runtime, model, config
         self.markers, self._vocab_size = tokenizer.markers, tokenizer.vocab_size
-        self.trainee = Trainee(runtime, model.parts, ACTOR_PARTS, config.max_grad_norm)
-        self.sampling: dict[str, Any] = {
-            name: getattr(config, name) for name in ("temperature", "top_k", "top_p")
-        }
-        self.write = self.trainee.staged(self.written)
-        self.track = self.trainee.staged(partial(self.written, training=True))
-        self._next_tokens = self.trainee.staged(self._choose)
+        self.parts = TrainedParts(runtime, model.parts, ACTOR_PARTS, config.max_grad_norm)
+        self.write = self.parts.staged(self.written)
+        self.track = self.parts.staged(partial(self.written, training=True))
+        self._decoder = decoder_for(self.parts, model, config.max_seq_len)
         self._check_model()
 
     def fresh(self, rng: np.random.Generator, rows: int) -> HostArray:
@@ -45,59 +43,45 @@ class Actor:
 
     def embeddings(self) -> HostArray:
         ids = np.arange(self._vocab_size, dtype=np.int32)[None]
-        return np.array(self.runtime.engine.to_numpy(self.trainee.staged(self.model.embed)(ids))[0])
+        return np.array(self.runtime.engine.to_numpy(self.parts.staged(self.model.embed)(ids))[0])
 
     def written(self, parts: Parts, memory: Array, turn: Padded, training: bool = False) -> Array:
         ids, mask = self.runtime.split(turn)
         return self.model.write(parts, memory, ids, mask, training)
 
     def scores(
-        self, parts: Parts, memory: Array, answers: Answers, **sampling: Any
+        self, parts: Parts, memory: Array, answers: Answers, *, as_sampled: bool = False
     ) -> tuple[TokenScores[Array], Array]:
         """Each answer token's log-probability and entropy, and the model's auxiliary loss."""
         places = response_logp_positions(answers.prompt_lens, answers.own.ids.shape[1])
         places = self.runtime.engine.xp.where(answers.own.mask, places, 0)
-        hidden, auxiliary = self._hidden(parts, memory, answers.whole, places)
-        head = self.model.head(parts)
-        return linear_log_probs(hidden, head, *answers.own, **sampling, entropy=True), auxiliary
+        hidden, auxiliary = self.model.decode(parts, memory, *self.runtime.split(answers.whole))
+        config = self.config
+        scores = linear_log_probs(
+            at_places(self.runtime.engine, hidden, places),
+            self.model.head(parts),
+            *answers.own,
+            temperature=config.temperature if as_sampled else 1.0,
+            top_k=config.top_k if as_sampled else None,
+            top_p=config.top_p if as_sampled else 1.0,
+            entropy=True,
+        )
+        return scores, auxiliary
 
     def answer(
         self, memory: Array, prompts: Rows, uniform: HostArray, *, greedy: bool
     ) -> tuple[list[tuple[int, ...]], HostArray]:
         """Up to the end token, or one token for each column of `uniform`; and their log-probs."""
-        room = [min(uniform.shape[1], self.config.max_seq_len - len(x)) for x in prompts]
-        answers: list[tuple[int, ...]] = [() for _ in prompts]
-        log_probs, going = np.zeros_like(uniform), np.ones(len(prompts), bool)
-        for step in range(max(room)):
-            so_far = padded([(*x, *y) for x, y in zip(prompts, answers, strict=True)])
-            last = so_far.mask.sum(axis=1, keepdims=True, dtype=np.int32) - 1
-            drawn, drawn_log_probs, best = map(
-                self.runtime.engine.to_numpy,
-                self._next_tokens(memory, so_far, last, np.ascontiguousarray(uniform[:, step])),
-            )
-            if not np.isfinite(drawn_log_probs).all():
-                raise DivergedError("training diverged: the logits are not finite; lower lr")
-            for row in np.flatnonzero(going):
-                answers[row] += (token := int((best if greedy else drawn)[row]),)
-                log_probs[row, step] = drawn_log_probs[row]
-                going[row] = token != self.markers.end and step + 1 < room[row]
-            if not going.any():
-                break
-        return answers, log_probs
-
-    def _hidden(self, parts: Parts, memory: Array, rows: Padded, places: Array) -> Sequence[Array]:
-        engine = self.runtime.engine
-        hidden, auxiliary = self.model.decode(parts, memory, *self.runtime.split(rows))
-        places = engine.xp.broadcast_to(places[..., None], (*places.shape, hidden.shape[2]))
-        return engine.xp.take_along_axis(hidden, engine.as_index(places), axis=1), auxiliary
-
-    def _choose(
-        self, parts: Parts, memory: Array, so_far: Padded, last: Array, uniform: Array
-    ) -> tuple[Array, ...]:
-        hidden, _ = self._hidden(parts, memory, so_far, last)
-        logits = hidden[:, 0, :] @ self.model.head(parts).T
-        best = self.runtime.engine.xp.argmax(logits, axis=-1)
-        return *sample_tokens(logits, uniform, **self.sampling), best
+        config, most = self.config, uniform.shape[1]
+        temperature = 0.0 if greedy else config.temperature
+        sampling = Sampling(most, (self.markers.end,), temperature, config.top_k, config.top_p)
+        limits = [min(most, config.max_seq_len - len(prompt)) for prompt in prompts]
+        answers, log_probs = sample_completions(
+            self.runtime.engine, self._decoder(memory), prompts, sampling, uniform, limits
+        )
+        return list(map(tuple, answers)), batching.padded(
+            log_probs, (len(prompts), most), np.float32
+        )
 
     def _check_model(self) -> None:
         def probe(parts: Parts, memory: Array, turn: Padded) -> None:
@@ -118,5 +102,5 @@ class Actor:
                     "the reference model needs model.num_experts above 1"
                 )
 
-        turn = padded([self.markers[:3]] * 2)
-        self.trainee.staged(probe)(self.fresh(np.random.default_rng(0), 2), turn)
+        turn = with_mask([self.markers[:3]] * 2)
+        self.parts.staged(probe)(self.fresh(np.random.default_rng(0), 2), turn)

@@ -8,7 +8,7 @@ import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.memory_rl.actor import Actor
-from rlnn_core.memory_rl.batches import Answers, Padded, own_rows, padded
+from rlnn_core.memory_rl.batches import Answers, Padded, own_rows, with_mask
 from rlnn_core.memory_rl.conversations import Dialogue, Turn
 from rlnn_core.memory_rl.curriculum import Stage
 from rlnn_core.memory_rl.reward import MemoryReward, RewardMode
@@ -17,7 +17,7 @@ Emit: TypeAlias = Callable[..., None]
 """Tells the listeners of an event: `emit(name, **details)`."""
 
 
-class Step(NamedTuple):
+class TurnRecord(NamedTuple):
     written: Padded
     """The turn before, which this step writes to the memory."""
     memory: Array
@@ -30,12 +30,12 @@ class Step(NamedTuple):
     exact: HostArray
 
 
-class Episode(NamedTuple):
+class MemoryEpisode(NamedTuple):
     """One batch of conversations. Its starting memory is kept, so that a replay is the same."""
 
     start: Array
     was_reset: bool
-    steps: list[Step]
+    steps: list[TurnRecord]
 
 
 class MemoryScore(NamedTuple):
@@ -58,7 +58,7 @@ def scoring(strategy: str, step: int, steps: int) -> tuple[RewardMode, int, int 
 
 
 @dataclass(frozen=True)
-class Collector:
+class ConversationPlayer:
     """Each rank plays its rows of a batch. Noise is drawn for all rows, so ranks change nothing."""
 
     actor: Actor
@@ -66,9 +66,9 @@ class Collector:
     embeddings: HostArray
     emit: Emit
 
-    def episodes(self, rng: np.random.Generator, epoch: int) -> list[Episode]:
+    def episodes(self, rng: np.random.Generator, epoch: int) -> list[MemoryEpisode]:
         settings = self.stage.settings
-        episodes: list[Episode] = []
+        episodes: list[MemoryEpisode] = []
         carries = settings.random_resets and epoch >= settings.random_resets_from
         for batch in self.shuffled(rng):
             keeps = carries and rng.random() >= settings.random_resets_ratio and episodes != []
@@ -102,14 +102,14 @@ class Collector:
         greedy: bool = False,
         wipe: bool = False,
         training: bool = True,
-    ) -> Episode:
+    ) -> MemoryEpisode:
         actor, settings, config = self.actor, self.stage.settings, self.actor.config
         rows, limit = own_rows(actor.runtime.ranks, len(batch)), config.max_seq_len
         fresh = actor.fresh(rng, len(batch))[:, rows]
         uniform = rng.random((settings.steps, len(batch), self.stage.max_new_tokens), "f")[:, rows]
         reward = MemoryReward(self.embeddings, settings.reward)
         first, *later = zip(*batch[rows], strict=True)
-        history = [padded([x.joined(limit) for x in first])]
+        history = [with_mask([x.joined(limit) for x in first])]
         start = fresh if carried is None else carried
         memory, before, steps = actor.opened(start, history[0], carried is None), first, []
         for step, wanted in enumerate(later, 1):
@@ -121,7 +121,7 @@ class Collector:
                 for x, y in zip(wanted, tokens, strict=True)
             )
             mode, saved, previous = scoring(settings.strategy, step, settings.steps)
-            texts = [padded([turn.answer for turn in turns]) for turns in (given, wanted)]
+            texts = [with_mask([turn.answer for turn in turns]) for turns in (given, wanted)]
             earlier = None if previous is None else history[previous]
             rewards = reward(texts[0], texts[1], history[saved], earlier, mode=mode)
             self.emit(
@@ -129,10 +129,10 @@ class Collector:
             )
             states = [(*x.joined(limit), *y.query) for x, y in zip(before, wanted, strict=True)]
             steps.append(
-                Step(
+                TurnRecord(
                     history[-1],
                     memory,
-                    padded([state[: config.critic_max_len] for state in states]),
+                    with_mask([state[: config.critic_max_len] for state in states]),
                     Answers.of(prompts, tokens, log_probs.shape[1]),
                     log_probs,
                     rewards.astype("f"),
@@ -140,10 +140,10 @@ class Collector:
                 )
             )
             before = wanted if settings.teacher_forcing else given
-            history.append(padded([turn.joined(limit) for turn in before]))
-        return Episode(start, carried is None, steps)
+            history.append(with_mask([turn.joined(limit) for turn in before]))
+        return MemoryEpisode(start, carried is None, steps)
 
 
-def _means(episode: Episode) -> dict[str, Any]:
+def _means(episode: MemoryEpisode) -> dict[str, Any]:
     reward = float(np.mean([step.rewards for step in episode.steps]))
     return {"reward": reward, "was_reset": episode.was_reset}

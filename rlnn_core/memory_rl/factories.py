@@ -13,6 +13,7 @@ from rlnn_core.memory_rl.layers import MemoryAttention, MemoryNorm, Writing
 from rlnn_core.memory_rl.norms import Norm, NormType
 from rlnn_core.memory_rl.short_term import InitType, ShortTermMemory
 from rlnn_core.nn.layer import native
+from rlnn_core.runtime.default import start_runtime
 
 _NORM_OPTIONS = ("decay", "use_scale", "use_gate", "init_gate", "init_scale", "per_dim_scale")
 
@@ -41,7 +42,10 @@ class MemoryFactories:
         `adaptive` and `positional` track a running RMS, `ema_rms`, in the module's training mode.
         """
         options = (decay, use_scale, use_gate, init_gate, init_scale, per_dim_scale)
-        norm, runtime = Norm(norm_type, dim, num_slots, *options), self.engine.runtime(device)
+        norm, runtime = (
+            Norm(norm_type, dim, num_slots, *options),
+            start_runtime(self.engine, device),
+        )
         return native(MemoryNorm, runtime)(runtime, norm, _rng(seed))
 
     def memory_attention(
@@ -78,7 +82,7 @@ class MemoryFactories:
             use_dynamic_gate=use_dynamic_gate,
             init_gate=init_gate,
         )
-        runtime = self.engine.runtime(device)
+        runtime = start_runtime(self.engine, device)
         return native(MemoryAttention, runtime)(runtime, settings, _rng(seed))
 
     def short_term_memory(
@@ -95,7 +99,7 @@ class MemoryFactories:
         """A memory of [num_layers, 1, num_slots, dim]. Call `batched` for more rows."""
         sizes = {"num_layers": num_layers, "batch": 1, "num_slots": num_slots, "dim": dim}
         shape = tuple(checks.whole_number(name, x, least=1) for name, x in sizes.items())
-        runtime = self.engine.runtime(device)
+        runtime = start_runtime(self.engine, device)
         memory = native(ShortTermMemory, runtime)(runtime, shape, init_type, _rng(seed))
         if checks.switch("is_trainable", is_trainable):
             memory.make_trainable()

@@ -14,14 +14,15 @@ from rlnn_core.errors import ArgumentTypeError, CheckpointError, ConfigError
 from rlnn_core.language.data.tables import Source
 from rlnn_core.learner import Callback, Counters, Learner, Record
 from rlnn_core.memory_rl.actor import Actor
-from rlnn_core.memory_rl.batches import padded
-from rlnn_core.memory_rl.collection import Collector, MemoryScore
+from rlnn_core.memory_rl.batches import with_mask
+from rlnn_core.memory_rl.collection import ConversationPlayer, MemoryScore
 from rlnn_core.memory_rl.conversations import Conversation, tokenized, turns_of
 from rlnn_core.memory_rl.curriculum import Curriculum, Listener, Progress, Stage
 from rlnn_core.memory_rl.freezing import Phase, actor_rates, critic_rates, phase_at
 from rlnn_core.memory_rl.protocols import ACTOR_PARTS, MemoryCritic, MemoryModel, TurnTokenizer
 from rlnn_core.memory_rl.reference_model import ReferenceCritic, ReferenceModel
 from rlnn_core.memory_rl.update import Updater
+from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import Stateful, require_layout
 
@@ -29,18 +30,24 @@ _COLLECTING, _EVALUATING, _WARMING = 2, 3, 4
 """Each has a random stream of its own."""
 
 
-class MRL(Learner):
-    """Trains a `MemoryModel`, by default the reference one, through a curriculum.
+class MRL(Learner[MRLConfig]):
+    """Memory RL: trains a model to write and read a memory, through a curriculum of stages.
 
-    `datasets` holds rows, under names that the settings `data` and `eval_data` may then use.
-    `listeners` hear every stage's events. One step is one epoch: collect, update and evaluate.
+    One step is one epoch: collect, update and evaluate.
+
+    Args:
+        config: An `MRLConfig`.
+        datasets: Rows, under names that the settings `data` and `eval_data` may then use.
+        model: A `MemoryModel`, in place of rlnn's small transformer.
+        critic: A `MemoryCritic`, in place of rlnn's own.
+        tokenizer: A `TurnTokenizer`, in place of the one that `config` describes.
+        listeners: Functions that are called with the learner, an event's name and its details.
+        device: Where to train. By default, the best device present.
     """
 
     algorithm: ClassVar[str] = "mrl"
     _config_type = MRLConfig
     _structural: ClassVar[tuple[str, ...]] = ("model", "memory_aware_critic")
-
-    config: MRLConfig
 
     def __init__(
         self,
@@ -63,7 +70,7 @@ class MRL(Learner):
         if not isinstance(datasets, Curriculum):
             datasets = Curriculum(config, datasets, tokenizer)
         self._curriculum, self.tokenizer, self._listeners = datasets, datasets.tokenizer, listeners
-        self._start_runtime(device)
+        self.runtime = start_runtime(self.engine, device, data_parallel=config.data_parallel)
         if config.batch_size < self.runtime.ranks.size:
             raise ConfigError(f"batch_size={config.batch_size} must give every rank a row")
         sizes = self.runtime, config.model, self.tokenizer.vocab_size, config.seed
@@ -92,13 +99,8 @@ class MRL(Learner):
         """Train to the curriculum's end, or until `steps` epochs in all: the last stage goes on."""
         steps = self.config.steps if steps is None else checks.whole_number("steps", steps)
         self.warm_start()
-        while not (self._is_finished() if steps is None else self.updates >= steps):
-            if self._stops():
-                break
-            record = self.step()
-            for callback in callbacks:
-                callback(self, record)
-        self._stopping = False
+        is_finished = self._is_finished if steps is None else lambda: self.updates >= steps
+        self._learn(self.step, is_finished, callbacks)
         return self
 
     def end_stage(self) -> None:
@@ -115,12 +117,12 @@ class MRL(Learner):
             for stage in self._curriculum.stages:
                 rates = dict.fromkeys(ACTOR_PARTS, config.warm_start_lr)
                 rates["embedding"] *= not stage.settings.freeze_embeddings
-                self._actor.trainee.use(rates, stage.settings.weight_decay)
+                self._actor.parts.use(rates, stage.settings.weight_decay)
                 for _ in range(config.warm_start_epochs):
                     batches = self._collector(stage).shuffled(rng)
                     loss = fmean(self._updater.supervise(x, stage.settings, rng) for x in batches)
                     self._require_finite({"the warm start's loss": loss})
-            self._actor.trainee.use({}, 0.0)
+            self._actor.parts.use({}, 0.0)
             self.reward_embeddings, seconds = self._actor.embeddings(), time.perf_counter() - start
             self.warm_start_report = {"loss": loss, "seconds": seconds, **self.evaluate()._asdict()}
         return self.warm_start_report
@@ -133,7 +135,7 @@ class MRL(Learner):
         stage = self._curriculum.stages[progress.stage]
         settings, collector = stage.settings, self._collector(stage)
         phase = phase_at(settings.unfreeze_epoch, progress.epoch, Phase(*progress.phase))
-        self._actor.trainee.use(actor_rates(settings, phase), settings.weight_decay)
+        self._actor.parts.use(actor_rates(settings, phase), settings.weight_decay)
         self._updater.critic.use(critic_rates(settings), settings.critic_weight_decay)
         where = {"stage": progress.stage + 1, "epoch": progress.epoch, "phase": phase.name}
         emit, progress.phase = collector.emit, list(phase)
@@ -162,7 +164,9 @@ class MRL(Learner):
         `wipe_memory` resets the memory before the last question, which shows what it was worth.
         """
         stage = self._curriculum.stages[-1]
-        collector = Collector(self._actor, stage, self.reward_embeddings, lambda *_, **__: None)
+        collector = ConversationPlayer(
+            self._actor, stage, self.reward_embeddings, lambda *_, **__: None
+        )
         return collector.evaluate(self._rng(_EVALUATING), greedy=True, wipe=wipe_memory)
 
     def reply(self, history: Sequence[tuple[str, str]], query: str) -> str:
@@ -173,7 +177,7 @@ class MRL(Learner):
         whole = Conversation(turns_of([*history, (query, "-")]), "history")
         *past, last = tokenized([whole], self.tokenizer, len(whole.turns), limit)[0]
         memory = actor.fresh(self._rng(_EVALUATING), 1)
-        for index, turn in enumerate(padded([x.joined(limit)]) for x in past):
+        for index, turn in enumerate(with_mask([x.joined(limit)]) for x in past):
             memory = actor.write(actor.opened(memory, turn, index == 0), turn)
         unused = np.zeros((1, self._curriculum.stages[-1].max_new_tokens), "f")
         answers, _ = actor.answer(
@@ -183,12 +187,12 @@ class MRL(Learner):
 
     def weights(self) -> dict[str, HostArray]:
         """A copy of the model's, as `part.weight`."""
-        return self._actor.trainee.weights()
+        return self._actor.parts.named_weights()
 
     def set_weights(self, weights: Mapping[str, HostArray]) -> None:
         """Put back what `weights` gave, on any backend. If they do not fit, nothing changes."""
         require_layout(weights, self.weights(), "weights")
-        self._actor.trainee.set_weights(dict(weights))
+        self._actor.parts.set_weights(weights)
 
     def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
         about, stages = self._opened(path).about, len(self._curriculum.stages)
@@ -203,7 +207,7 @@ class MRL(Learner):
 
     def _parts(self) -> dict[str, Stateful]:
         return {
-            "actor": self._actor.trainee,
+            "actor": self._actor.parts,
             "critic": self._updater.critic,
             "progress": self._progress,
             "counters": Counters(updates=self, reward_embeddings=self, warm_start_report=self),
@@ -216,12 +220,12 @@ class MRL(Learner):
     def _is_finished(self) -> bool:
         return self._progress.is_finished([x.settings.epochs for x in self._curriculum.stages])
 
-    def _collector(self, stage: Stage) -> Collector:
+    def _collector(self, stage: Stage) -> ConversationPlayer:
         def emit(event: str, **details: Any) -> None:
             for listener in (*self._listeners, *stage.listeners):
                 listener(self, event, details)
 
-        return Collector(self._actor, stage, self.reward_embeddings, emit)
+        return ConversationPlayer(self._actor, stage, self.reward_embeddings, emit)
 
     def _rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.config.seed, *purpose])

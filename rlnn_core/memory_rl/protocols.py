@@ -21,6 +21,9 @@ class MemoryModel(Protocol):
 
     Ids and masks are [batch, time] and padded on the right. A memory is
     [layers, batch, slots, features].
+
+    Answers are sampled by decoding each longer text again. To use a KV cache instead, add
+    `decode_prompt` and `decode_next`, as `CachedMemoryModel` describes them.
     """
 
     @property
@@ -47,6 +50,19 @@ class MemoryModel(Protocol):
 
     def head(self, parts: Parts, /) -> Array:
         """The weight that makes logits of hidden states, [vocabulary, features]."""
+
+
+@runtime_checkable
+class CachedMemoryModel(Protocol):
+    """The cache is a tree of arrays, whose shapes `decode_next` keeps."""
+
+    def decode_prompt(
+        self, parts: Parts, memory: Array, ids: Array, mask: Array, room: int, /
+    ) -> tuple[Array, Array]:
+        """The hidden states of `decode`, and a cache. At most `room` tokens will follow."""
+
+    def decode_next(self, parts: Parts, cache: Array, ids: Array, /) -> tuple[Array, Array]:
+        """The same for the one token, [batch, 1], that follows each row's own last one."""
 
 
 @runtime_checkable

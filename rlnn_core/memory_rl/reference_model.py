@@ -1,7 +1,8 @@
 """A small transformer that keeps a conversation in its memory, and a critic for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,9 @@ from rlnn_core.nn.attention import (
     dense,
     dense_weight,
     layer_norm,
+    mix,
+    positions,
+    project,
     rms_norm,
     sigmoid,
 )
@@ -67,21 +71,27 @@ class _Stack:
         return weights
 
     def __call__(
-        self, own: _Held, reader: _Held, memory: Array, x: Array, mask: Array
+        self,
+        own: _Held,
+        reader: _Held,
+        memory: Array,
+        x: Array,
+        mask: Array,
+        attention: Callable[..., Array] | None = None,
     ) -> tuple[list[Array], Array]:
         """Each layer's output, and the experts' balancing loss or None."""
         xp, places = self.engine.xp, self.engine.arange(x.shape[1], x)
         allowed = (
             (places[None, :] <= places[:, None])[None, ...] if self.causal else mask[:, None, :]
         )
-        outputs, balance = [], []
+        attention, outputs, balance = attention or self._attend, [], []
         for i in range(self.config.num_layers):
             name = f"layer{i}"
             normed = rms_norm(xp, x, own[f"{name}_norm"])
-            x = x + self._attend(own, name, normed, normed, allowed)
+            x = x + attention(own, name, normed, normed, allowed)
             if memory is not None:
                 normed = rms_norm(xp, x, reader[f"{name}_norm"])
-                x = x + self._attend(reader, name, normed, memory[i, ...], None)
+                x = x + attention(reader, name, normed, memory[i, ...], None)
             normed = rms_norm(xp, x, own[f"{name}_feed_norm"])
             inner = self.engine.relu(dense(xp, normed, own[f"{name}_up"]))
             if self.experts > 1:
@@ -108,6 +118,46 @@ class _Stack:
         )
         mixed = xp.reshape(apart * shares[..., None], tuple(inner.shape))
         return mixed, self.experts * xp.sum(used * used)
+
+
+@dataclass
+class _KeyValueCache:
+    """Attention that keeps each layer's keys and values, for the tokens and for the memory."""
+
+    engine: BaseEngine
+    heads: int
+    stored: dict[str, tuple[Array, Array]]
+
+    def fill(
+        self, room: int, held: _Held, name: str, x: Array, keys: Array, allowed: Array
+    ) -> Array:
+        xp, by_head = self.engine.xp, partial(project, self.engine, held, name, heads=self.heads)
+        places = None if allowed is None else positions(self.engine, x)
+        offered = by_head("key", keys, places), by_head("value", keys, None)
+        if allowed is None:
+            self.stored[f"{name}_memory"] = offered
+        else:
+            rows, heads, _, size = offered[0].shape
+            spare = xp.broadcast_to(xp.zeros_like(offered[0][:, :, :1]), (rows, heads, room, size))
+            first, second = (xp.concat([each, spare], axis=2) for each in offered)
+            self.stored[name] = first, second
+        return mix(self.engine, held, name, by_head("query", x, places), *offered, allowed)
+
+    def extend(
+        self, places: Array, held: _Held, name: str, x: Array, _: Array, allowed: Array
+    ) -> Array:
+        """For one token in each row, at `places`."""
+        xp, by_head = self.engine.xp, partial(project, self.engine, held, name, heads=self.heads)
+        if allowed is None:
+            offered = self.stored[f"{name}_memory"]
+            return mix(self.engine, held, name, by_head("query", x, None), *offered, None)
+        keys, values = self.stored[name]
+        slots = self.engine.arange(keys.shape[2], keys)[None, :]
+        own = (slots == places)[:, None, :, None]
+        keys = xp.where(own, by_head("key", x, places), keys)
+        values = xp.where(own, by_head("value", x, None), values)
+        self.stored[name], seen = (keys, values), (slots <= places)[:, None, :]
+        return mix(self.engine, held, name, by_head("query", x, places), keys, values, seen)
 
 
 def _looked_up(xp: Any, table: Array, ids: Array) -> Array:
@@ -157,8 +207,35 @@ class ReferenceModel:
         return parts["memory_attention"](memory, self._xp.stack(layers), mask, training=training)
 
     def decode(self, parts: Parts, memory: Array, ids: Array, mask: Array) -> tuple[Array, Array]:
+        return self._decoded(parts, memory, ids, mask, None)
+
+    def decode_prompt(
+        self, parts: Parts, memory: Array, ids: Array, mask: Array, room: int
+    ) -> tuple[Array, Array]:
+        xp, cache = (
+            self._xp,
+            _KeyValueCache(self._decoder.engine, self._decoder.config.num_heads, {}),
+        )
+        hidden, _ = self._decoded(parts, memory, ids, mask, partial(cache.fill, room))
+        lengths = xp.sum(xp.astype(mask, xp.int32), axis=1, keepdims=True)
+        return hidden, (memory, cache.stored, lengths)
+
+    def decode_next(self, parts: Parts, state: Array, ids: Array) -> tuple[Array, Array]:
+        memory, stored, lengths = state
+        cache = _KeyValueCache(self._decoder.engine, self._decoder.config.num_heads, dict(stored))
+        hidden, _ = self._decoded(parts, memory, ids, ids >= 0, partial(cache.extend, lengths))
+        return hidden, (memory, cache.stored, lengths + 1)
+
+    def _decoded(
+        self,
+        parts: Parts,
+        memory: Array,
+        ids: Array,
+        mask: Array,
+        attention: Callable[..., Array] | None,
+    ) -> tuple[Array, Array]:
         held = _Held(parts["decoder"]), _Held(parts["decoder_cross_attention"])
-        layers, balance = self._decoder(*held, memory, self.embed(parts, ids), mask)
+        layers, balance = self._decoder(*held, memory, self.embed(parts, ids), mask, attention)
         return rms_norm(self._xp, layers[-1], held[0]["norm"]), balance
 
     def head(self, parts: Parts) -> Array:

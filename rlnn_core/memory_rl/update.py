@@ -15,10 +15,10 @@ from rlnn_core.maths.surrogates import RatioClip
 from rlnn_core.maths.value_losses import squared_value_loss
 from rlnn_core.maths.whitening import whiten
 from rlnn_core.memory_rl.actor import Actor
-from rlnn_core.memory_rl.batches import Answers, Padded, own_rows, padded
-from rlnn_core.memory_rl.collection import Emit, Episode
+from rlnn_core.memory_rl.batches import Answers, Padded, own_rows, with_mask
+from rlnn_core.memory_rl.collection import Emit, MemoryEpisode
 from rlnn_core.memory_rl.conversations import Dialogue
-from rlnn_core.memory_rl.parts import Trainee
+from rlnn_core.memory_rl.parts import TrainedParts
 from rlnn_core.memory_rl.protocols import CRITIC_PARTS, MemoryCritic, Parts
 from rlnn_core.records import Estimate, Loss, mean_numbers
 
@@ -37,11 +37,13 @@ class Updater:
     def __init__(self, actor: Actor, critic: MemoryCritic) -> None:
         self._actor, self._critic, self._config = actor, critic, actor.config
         self._runtime, self._ranks = actor.runtime, actor.runtime.ranks
-        self.critic = Trainee(actor.runtime, critic.parts, CRITIC_PARTS, actor.config.max_grad_norm)
+        self.critic = TrainedParts(
+            actor.runtime, critic.parts, CRITIC_PARTS, actor.config.max_grad_norm
+        )
         self._value = self.critic.staged(self._values)
-        self._tracks = actor.trainee.has_statistics()
+        self._tracks = actor.parts.has_statistics()
 
-    def targets(self, episodes: Sequence[Episode]) -> tuple[HostArray, HostArray]:
+    def targets(self, episodes: Sequence[MemoryEpisode]) -> tuple[HostArray, HostArray]:
         """Advantages, standardised over all ranks, and returns: each [episode, row, turn]."""
         host, config = self._runtime.engine.to_numpy, self._config
         rewards = np.array([np.stack([x.rewards for x in each.steps], 1) for each in episodes])
@@ -54,7 +56,9 @@ class Updater:
         )
         return standard, returns
 
-    def reinforce(self, episodes: Sequence[Episode], settings: Any, emit: Emit | None) -> Metrics:
+    def reinforce(
+        self, episodes: Sequence[MemoryEpisode], settings: Any, emit: Emit | None
+    ) -> Metrics:
         """`emit` is None if nothing listens, and then no step waits for the device."""
         (advantages, returns), coef = self.targets(episodes), np.array(settings.entropy_coef, "f")
         counts = [[self._count(step.answers) for step in episode.steps] for episode in episodes]
@@ -94,7 +98,9 @@ class Updater:
             prompts = [(*turn.query, actor.markers.answer) for turn in wanted]
             answers = Answers.of(prompts, [turn.answer[1:] for turn in wanted])
             inputs.append((answers, self._count(answers)))
-        written = [padded([x.joined(self._config.max_seq_len) for x in row]) for row in turns[:-1]]
+        written = [
+            with_mask([x.joined(self._config.max_seq_len) for x in row]) for row in turns[:-1]
+        ]
         start = actor.fresh(rng, len(batch))[:, rows]
         replay = self._replay(self._supervised_loss, start, True, written, inputs, settings)
         return self._means([outcome for _, outcome in replay])["loss"]
@@ -112,7 +118,7 @@ class Updater:
         memories = [self._actor.opened(start, turns[0], was_reset)]
         for step, own in enumerate(inputs, 1):
             first = max(0, step - settings.gradient_writes)
-            outcome = self._actor.trainee.step(loss_fn, memories[first], turns[first:step], *own)
+            outcome = self._actor.parts.step(loss_fn, memories[first], turns[first:step], *own)
             memories.append(outcome.pop("memory"))
             yield memories[-1], outcome
 
@@ -133,7 +139,7 @@ class Updater:
         tokens: Array,
     ) -> Loss[Array]:
         memory, mask = self._rewritten(parts, memory, turns), answers.own.mask
-        scores, auxiliary = self._actor.scores(parts, memory, answers, **self._actor.sampling)
+        scores, auxiliary = self._actor.scores(parts, memory, answers, as_sampled=True)
         clipped = policy_loss(
             scores.log_probs,
             old_log_probs,
@@ -187,7 +193,9 @@ class Updater:
                 memory if isinstance(memory, np.ndarray) else self._runtime.engine.to_numpy(memory)
             )
             memories, shares = zip(*self._ranks.gather((host, rows)), strict=True)
-            self._actor.track(np.concatenate(memories, 1), padded([x for s in shares for x in s]))
+            self._actor.track(
+                np.concatenate(memories, 1), with_mask([x for s in shares for x in s])
+            )
 
     def _count(self, answers: Answers) -> HostArray:
         return np.array(sum(self._ranks.gather(int(answers.own.mask.sum()))), "f")

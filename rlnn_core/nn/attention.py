@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,26 +66,57 @@ def attend(
     rotate_keys: bool,
 ) -> Array:
     """From [batch, Q, D] onto [batch, K, D]. `allowed` broadcasts to [batch, Q, K], or is None."""
+    by_head = partial(project, engine, weights, prefix, heads=heads)
+    asking = by_head("query", queries, positions(engine, queries) if rotate_queries else None)
+    offered = by_head("key", keys, positions(engine, keys) if rotate_keys else None)
+    return mix(engine, weights, prefix, asking, offered, by_head("value", keys, None), allowed)
+
+
+def positions(engine: BaseEngine, x: Array) -> Array:
+    """0, 1, 2 and so on along the time of [batch, time, D], as [1, time]."""
+    return engine.arange(x.shape[1], x)[None, :]
+
+
+def project(
+    engine: BaseEngine,
+    weights: Mapping[str, Array],
+    prefix: str,
+    name: str,
+    x: Array,
+    places: Array,
+    *,
+    heads: int,
+) -> Array:
+    """From [batch, time, D] to [batch, heads, time, D / heads], rotated to any `places`."""
     xp = engine.xp
+    x = dense(xp, x, weights[f"{prefix}_{name}"])
+    x = xp.moveaxis(xp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
+    return x if places is None else _rotated(engine, x, places)
 
-    def by_head(name: str, x: Array, rotate: bool) -> Array:
-        x = dense(xp, x, weights[f"{prefix}_{name}"])
-        x = xp.moveaxis(xp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
-        return _rotated(engine, x) if rotate else x
 
-    asking, offered = by_head("query", queries, rotate_queries), by_head("key", keys, rotate_keys)
-    scores = asking @ xp.moveaxis(offered, 2, 3) / math.sqrt(asking.shape[-1])
+def mix(
+    engine: BaseEngine,
+    weights: Mapping[str, Array],
+    prefix: str,
+    queries: Array,
+    keys: Array,
+    values: Array,
+    allowed: Array,
+) -> Array:
+    """Attention over what `project` gave, back to [batch, Q, D]."""
+    xp = engine.xp
+    scores = queries @ xp.moveaxis(keys, 2, 3) / math.sqrt(queries.shape[-1])
     if allowed is not None:
         scores = xp.where(allowed[:, None, :, :], scores, EXCLUDED)
-    mixed = engine.softmax(scores) @ by_head("value", keys, False)
-    joined = xp.reshape(xp.moveaxis(mixed, 1, 2), tuple(queries.shape))
+    mixed = xp.moveaxis(engine.softmax(scores) @ values, 1, 2)
+    joined = xp.reshape(mixed, (*mixed.shape[:2], mixed.shape[2] * mixed.shape[3]))
     return dense(xp, joined, weights[f"{prefix}_out"])
 
 
-def _rotated(engine: BaseEngine, x: Array) -> Array:
+def _rotated(engine: BaseEngine, x: Array, places: Array) -> Array:
     """Rotary positions (Su et al. 2021), pairing each head's two halves."""
     xp, half = engine.xp, x.shape[-1] // 2
-    places, pairs = (xp.astype(engine.arange(n, x), x.dtype) for n in (x.shape[-2], half))
-    angles = places[:, None] * xp.exp(pairs * (-math.log(_ROTARY_BASE) / half))
+    places, pairs = xp.astype(places, x.dtype), xp.astype(engine.arange(half, x), x.dtype)
+    angles = places[:, None, :, None] * xp.exp(pairs * (-math.log(_ROTARY_BASE) / half))
     cos, sin, first, second = xp.cos(angles), xp.sin(angles), x[..., :half], x[..., half:]
     return xp.concat([first * cos - second * sin, first * sin + second * cos], axis=-1)

@@ -8,6 +8,7 @@ from rlnn_core.arrays import Array
 from rlnn_core.engine import BaseEngine
 from rlnn_core.engine.registry import load_backend
 from rlnn_core.runtime.contract import Runtime
+from rlnn_core.runtime.default import start_runtime
 
 L = TypeVar("L", bound="Layer")
 
@@ -48,7 +49,7 @@ def native(layer: type[L], runtime: Runtime) -> type[L]:
 
 
 def _blank(layer: type[Layer], backend: str) -> Layer:
-    kind = native(layer, load_backend(backend).runtime())
+    kind = native(layer, start_runtime(load_backend(backend), None))
     return kind.__new__(kind)
 
 

@@ -1,6 +1,7 @@
 """Choosing a backend and a device when the user has not."""
 
 from rlnn_core.engine import BaseEngine
+from rlnn_core.runtime.default import with_default_runtime
 from rlnn_core.errors import BackendError, MissingExtraError, RlnnError
 from rlnn_core.engine.registry import installed_backends, load_backend
 
@@ -13,7 +14,7 @@ def choose(backend: str | None, device: str | None) -> tuple[BaseEngine, str]:
     usable, refusals = [], []
     for name in installed_backends():
         try:
-            engine = load_backend(name)
+            engine = with_default_runtime(load_backend(name))
             if not engine.overrides("runtime"):
                 continue
             best = engine.device_name(device)

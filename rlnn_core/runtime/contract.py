@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import Array, HostArray
@@ -11,6 +11,8 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
+
+R = TypeVar("R")
 
 Module: TypeAlias = Any
 """A native module: `torch.nn.Module`, `flax.nnx.Module` or `mlx.nn.Module`."""
@@ -110,7 +112,7 @@ class Runtime(Protocol):
         On JAX it is over this process's devices instead, and `split` divides the work.
         """
 
-    def split(self, arrays: Any) -> Any:
+    def split(self, arrays: R) -> R:
         """In staged code, a tree of arrays with their rows spread over the devices."""
 
     def total(self, array: Array) -> Array:
@@ -161,22 +163,17 @@ class Runtime(Protocol):
 
     def stage(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., R],
         *holders: Module | Optimizer,
         compiled: bool = True,
         in_place: bool = False,
-    ) -> Callable[..., Any]:
+    ) -> Callable[..., R]:
         """`lambda *inputs: fn(*holders, *inputs)`, compiled where the framework gains by it.
 
         `fn` may change its holders and nothing else, and must reach them through its arguments.
         Inputs are trees of native or NumPy arrays. Outputs carry no gradient. With `in_place`,
         the holders' old arrays may be reused for their new ones, which a large model needs.
         """
-
-
-def start_runtime(engine: BaseEngine, device: str | None, *, data_parallel: bool) -> Runtime:
-    runtime = engine.runtime(device)
-    return runtime.parallel() if data_parallel else runtime
 
 
 def as_on_rank_zero(runtime: Runtime, module: Module) -> Module:

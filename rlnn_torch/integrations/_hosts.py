@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rlnn_core.blocks import adapting
-from rlnn_core.control.networks.outputs import require_loss
+from rlnn_core.blocks.adapting import require_loss
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.maths.whitening import whiten
 from rlnn_core.records import Loss, Trajectory

@@ -19,7 +19,7 @@ from rlnn_core.dataflow import (
     ParamReallocHook,
     build_graph,
 )
-from rlnn_core.language.graphs import token_ppo_graph
+from rlnn_core.language.token_ppo import token_ppo_graph
 
 REMAX = str(ROOT / "examples/remax.py")
 TRAINS, FEEDS = "actorTrain criticTrain", "actorGen refInf rewInf criticInf"

@@ -246,12 +246,12 @@ def test_weights_that_train_stay_float32_under_bfloat16(rl, tiny, settings):
 def test_mlx_samples_from_a_4_bit_copy_and_corrects_for_it(tiny):
     settings = {"quantize_for_rollouts": True, "kl_coeff": 0.1, "gradient_accumulation_steps": 5}
     agent = grpo(rlnn_mlx, tiny(), {**settings, "batch_size": 1, "use_compile": False})
-    record, copies = agent.step(), [actor(agent).rollouts._source]
+    record, copies = agent.step(), [actor(agent).source._copy]
     assert record["sampler_gap"] > 1e-2
     assert record["kl"] > 1e-4
     for _ in range(2):
         agent.step()
-        copies.append(actor(agent).rollouts._source)
+        copies.append(actor(agent).source._copy)
     assert copies[0] is copies[1] is not copies[2], "it is refreshed every ten steps"
     assert copies[2].model.lm.model.layers[0].mlp.up_proj.bits == 4
     assert {x.dtype for x in agent.weights().values()} == {np.dtype("f")}

@@ -193,9 +193,9 @@ def test_rates_reach_their_parts_and_do_not_leak_into_the_next_stage():
 def test_the_critics_encoder_has_its_own_rate():
     agent = make(None, {"critic_encoder_lr": 0.0})
     before, _, after = (
-        agent._updater.critic.weights(),
+        agent._updater.critic.named_weights(),
         agent.step(),
-        agent._updater.critic.weights(),
+        agent._updater.critic.named_weights(),
     )
     assert {k.partition(".")[0] for k in before if (before[k] != after[k]).any()} == {"critic_head"}
 

@@ -21,7 +21,9 @@ def _with_defaults(rl):
     for name in rl.__all__:
         kind = getattr(rl, name)
         if inspect.isclass(kind) and dataclasses.is_dataclass(kind):
-            needed = [x for x in inspect.signature(kind).parameters.values() if x.default is x.empty]
+            needed = [
+                x for x in inspect.signature(kind).parameters.values() if x.default is x.empty
+            ]
             if not needed:
                 yield name, kind()
 
@@ -49,14 +51,16 @@ def objects(backend):
         **made,
         **dict(_records()),
         # Classes are pickled by name too, as in a config that holds one.
-        "classes": [x for x in map(rl.__getattribute__, ["GAE", "DataError"])] + [rl.PPO, rl.GRPO],
+        "classes": [rl.GAE, rl.DataError, rl.PPO, rl.GRPO],
         "functions": [rl.gae, rl.checked, rl.preset, rlnn_core.load_backend],
         "TensorData": rl.TensorData([1.0, 2.0]),
         "MemoryReward": rl.MemoryReward(np.eye(3)),
         "RewardMode": rl.RewardMode.NEGATIVE,
         "preset": rl.preset("trl"),
         "error": rl.ShapeError("a message"),
-        "ModelCall": dataflow.ModelCall("a", 1, dataflow.ModelInterfaceType.INFERENCE, interface, "b"),
+        "ModelCall": dataflow.ModelCall(
+            "a", 1, dataflow.ModelInterfaceType.INFERENCE, interface, "b"
+        ),
         "PPO": rl.PPO("CartPole-v1", rl.PPOConfig(hidden=(4,), num_envs=1)),
     }
 

@@ -22,6 +22,7 @@ from rlnn_core import BackendError, BaseEngine, Engine, RlnnError, load_backend
 from rlnn_core.arguments.binding import bind
 from rlnn_core.engine.registry import backend_names, complete
 from rlnn_core.errors import suggestion
+from rlnn_core.runtime.default import with_default_runtime
 
 BackendLike: TypeAlias = str | ModuleType | Engine
 
@@ -36,6 +37,11 @@ class Backend(NamedTuple):
 
 def find(backend: BackendLike) -> Backend:
     """From a name, a module or its name, `module:attribute`, or an engine."""
+    found = _found(backend)
+    return found._replace(engine=with_default_runtime(found.engine))
+
+
+def _found(backend: BackendLike) -> Backend:
     if isinstance(backend, ModuleType):
         return _of_module(backend, "ENGINE", backend.__name__)
     if not isinstance(backend, str):

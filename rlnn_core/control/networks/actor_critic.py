@@ -9,6 +9,7 @@ from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import bind
 from rlnn_core.arguments.shortcut import shortcut
 from rlnn_core.arrays import A, Array
+from rlnn_core.blocks.adapting import require_loss
 from rlnn_core.blocks.policy_losses import ClippedPolicyLoss
 from rlnn_core.blocks.value_losses import ClippedValueLoss
 from rlnn_core.control.networks import outputs
@@ -181,11 +182,11 @@ class ActorCritic(Network):
         value_loss = self._value_loss or bind(ClippedValueLoss, self.engine)(
             config["value_clip_eps"]
         )
-        policy = outputs.require_loss(
+        policy = require_loss(
             "policy_loss",
             policy_loss(now.log_probs, batch["old_log_probs"], batch["advantages"], mask),
         )
-        value = outputs.require_loss(
+        value = require_loss(
             "value_loss", value_loss(now.values, batch["old_values"], batch["returns"], mask)
         )
         entropy = aggregate(now.entropy, mask)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
+from rlnn_core.blocks.adapting import require_loss
 from rlnn_core.control.networks import outputs
 from rlnn_core.control.networks.network import Network
 from rlnn_core.control.networks.protocols import TDStep
@@ -29,7 +30,7 @@ class _Critic(Network):
         options = {} if weights is None else {"weights": weights}
         old_values = self.engine.stop_gradient(values)
         loss = self._value_loss(values, old_values, targets, None, **options)
-        return outputs.require_loss("value_loss", loss).value
+        return require_loss("value_loss", loss).value
 
 
 class QFunction(_Critic):

@@ -11,6 +11,7 @@ from rlnn_core.errors import ArgumentValueError
 from rlnn_core.nn.cnn import CNN, Convolution, Stem
 from rlnn_core.nn.mlp import MLP, Activation
 from rlnn_core.runtime.contract import Module
+from rlnn_core.runtime.default import start_runtime
 
 
 class Factories:
@@ -68,7 +69,7 @@ class Factories:
 
     def _module(self, definition: MLP | CNN, seed: int, device: str | None) -> Module:
         rng = np.random.default_rng(checks.whole_number("seed", seed))
-        return self.engine.runtime(device).module(definition, definition.init(rng))
+        return start_runtime(self.engine, device).module(definition, definition.init(rng))
 
 
 def _layers(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,7 +14,10 @@ from rlnn_core.arguments.value_checks import SWITCH, refuse
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, TracingError
 from rlnn_core.records import Loss
-from rlnn_core.runtime.contract import Adam, Module, as_on_rank_zero, start_runtime
+from rlnn_core.runtime import trainable
+from rlnn_core.runtime.contract import Adam, Module, as_on_rank_zero
+from rlnn_core.runtime.default import start_runtime
+from rlnn_core.runtime.trainable import Modules, Moments, Trainable
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import RandomStream, State, nested, part_of, require_layout
 from rlnn_core.storage.tensors import read_tensors, write_tensors
@@ -46,16 +48,30 @@ class Network(Bound):
         self._identities = set().union(*map(runtime.identities, modules.values()))
         if not self._identities:
             raise ArgumentValueError(f"{' and '.join(modules)} has no weight that trains")
-        self._optimizer = runtime.optimizer(list(modules.values()), adam or Adam())
-        self._trained = tuple(modules)
         if targets:
             modules |= {f"target_{name}": runtime.clone(modules[name]) for name in trained}
+        self._trainable = Trainable(runtime, modules)
+        self._trainable.start_optimizer(trained, adam or Adam())
         vars(self).update(modules)
-        self._modules = tuple(modules)
         self._rng = np.random.default_rng(checks.whole_number("seed", seed))
-        self._steps: dict[tuple[Any, ...], Callable[..., Any]] = {}
+        self._steps: dict[tuple[object, ...], Callable[..., Any]] = {}
         self._is_view = False
         self.set_learning_rate(learning_rate)
+
+    def __repr__(self) -> str:
+        trained = ", ".join(self._trainable.trained)
+        place = f"{self.engine.name} ({self._runtime.device})"
+        return (
+            f"<{type(self).__name__} of {trained} on {place}, learning_rate={self.learning_rate:g}>"
+        )
+
+    def __setstate__(self, state: dict[str, Module]) -> None:
+        vars(self).update(state)
+        if "_trainable" not in state:  # Release 0.1.0 held these apart.
+            modules = {name: state[name] for name in state["_modules"]}
+            self._trainable = Trainable(
+                self._runtime, modules, state["_trained"], state["_optimizer"]
+            )
 
     @property
     def learning_rate(self) -> float:
@@ -69,7 +85,7 @@ class Network(Bound):
 
     def weights(self) -> dict[str, HostArray]:
         """A copy of every module's weights, the targets' too, as `module.weight`."""
-        return nested({name: self._runtime.weights(getattr(self, name)) for name in self._modules})
+        return nested(self._trainable.weights())
 
     def save(self, path: Location) -> None:
         """Write the weights alone, as one safetensors file."""
@@ -79,23 +95,18 @@ class Network(Bound):
         """Read what `save` wrote. If it does not fit, nothing changes."""
         stored = read_tensors(Path(path))
         require_layout(stored, self.weights(), path)
-        self._set_weights(stored)
+        self._trainable.set_weights(stored)
 
-    def _set_weights(self, weights: Mapping[str, HostArray]) -> None:
-        for name in self._modules:
-            self._runtime.set_weights(getattr(self, name), part_of(weights, name))
-
-    def _with(self, **held: Any) -> Self:
-        """This network inside staged code, where a compiler has replaced what it holds."""
-        view = copy.copy(self)
-        vars(view).update(held, _is_view=True)
-        return view
+    def _with(self, modules: Modules, **held: object) -> Self:
+        """This network with other modules, such as those that a compiler has traced."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        vars(twin).update(modules, **held)
+        return twin
 
     def _with_target(self) -> Self:
         """This network, computing with its target copies."""
-        twin = copy.copy(self)
-        vars(twin).update({name: vars(self)[f"target_{name}"] for name in self._trained})
-        return twin
+        return self._with({name: vars(self)[f"target_{name}"] for name in self._trainable.trained})
 
     def _run(self, fn: Callable[..., R], **arguments: Any) -> R:
         if self._is_view:
@@ -128,10 +139,10 @@ class Network(Bound):
     def _minimize(
         self, loss_fn: Callable[[Self], Loss[Array]], max_grad_norm: Array = None
     ) -> tuple[Loss[Array], Array]:
-        def loss(*modules: Module) -> Loss[Array]:
-            return loss_fn(self._with(**dict(zip(self._trained, modules, strict=True))))
+        def loss(modules: Modules) -> Loss[Array]:
+            return loss_fn(self._with(modules, _is_view=True))
 
-        return self._optimizer.minimize(loss, self._rate, max_grad_norm=max_grad_norm)
+        return self._trainable.minimize(loss, self._rate, max_grad_norm)
 
     def _require_apart(self, critic: object) -> None:
         if isinstance(critic, Network) and self._identities & critic._identities:
@@ -141,8 +152,9 @@ class Network(Bound):
             )
 
     def _blend_targets(self, tau: Array) -> None:
-        for name in self._trained:
-            self._runtime.blend(vars(self)[f"target_{name}"], getattr(self, name), tau)
+        modules = self._trainable.modules
+        for name in self._trainable.trained:
+            self._runtime.blend(modules[f"target_{name}"], modules[name], tau)
 
     def _update_targets(self, tau: float) -> None:
         self._train(Network._blend_targets, tau=checks.number("tau", tau, checks.UNIT))
@@ -192,17 +204,19 @@ class TrainingState:
     """All that a network needs to go on training."""
 
     def __init__(self, network: Network) -> None:
-        self._network = network
+        self._trainable, self._stream = network._trainable, RandomStream(network._rng)
 
     def state(self) -> State:
-        network = self._network
-        parts = {"adam": network._optimizer.moments(), "rng": RandomStream(network._rng).state()}
-        return nested({"weights": network.weights(), **parts})
+        steps, moments = self._trainable.moments()
+        adam = {"steps": steps, **nested({str(i): x for i, x in enumerate(moments.values())})}
+        weights = nested(self._trainable.weights())
+        return nested({"weights": weights, "adam": adam, "rng": self._stream.state()})
 
     def restore(self, state: State) -> None:
-        self._network._set_weights(part_of(state, "weights"))
-        self._network._optimizer.set_moments(part_of(state, "adam"))
-        RandomStream(self._network._rng).restore(part_of(state, "rng"))
+        moments = {x: part_of(state, f"adam.{i}") for i, x in enumerate(self._trainable.trained)}
+        self._trainable.set_weights(part_of(state, "weights"))
+        self._trainable.set_moments(Moments(state["adam.steps"], moments))
+        self._stream.restore(part_of(state, "rng"))
 
 
 def stage(fn: Callable[..., R], *networks: Network, only: Sequence[str] = ()) -> Callable[..., R]:
@@ -210,16 +224,16 @@ def stage(fn: Callable[..., R], *networks: Network, only: Sequence[str] = ()) ->
 
     With `only`, it may read those modules and train none, which makes each call cheaper.
     """
-    names = [only or (*network._modules, "_optimizer") for network in networks]
-    holders = [getattr(net, name) for net, own in zip(networks, names, strict=True) for name in own]
 
-    def rebuilt(*arguments: Any) -> R:
-        held, (rates, *inputs) = iter(arguments), arguments[len(holders) :]
+    def with_views(*arguments: Module) -> R:
+        rates, *inputs = arguments[len(networks) :]
         views = [
-            network._with(**{name: next(held) for name in own}, _rate=rate)
-            for network, own, rate in zip(networks, names, rates, strict=True)
+            network._with(traced.modules, _trainable=traced, _rate=rate, _is_view=True)
+            for network, traced, rate in zip(networks, arguments, rates, strict=False)
         ]
         return fn(*views, *inputs)
 
-    staged = networks[0]._runtime.stage(rebuilt, *holders)
-    return lambda *inputs: staged([None if only else net._rate for net in networks], *inputs)
+    staged = trainable.stage(
+        with_views, *(x._trainable for x in networks), trains=not only, only=only
+    )
+    return lambda *inputs: staged([None if only else x._rate for x in networks], *inputs)

@@ -7,7 +7,6 @@ from typing import Any
 from rlnn_core.arrays import Array
 from rlnn_core.errors import ArgumentTypeError, ShapeError
 from rlnn_core.maths.distributions import Categorical, Gaussian
-from rlnn_core.records import Loss
 
 
 def one_per_row(name: str, output: Array, observations: Array) -> Array:
@@ -51,14 +50,6 @@ def require_actions(actions: Array, observations: Array) -> None:
         raise ShapeError(
             f"actions must be ({observations.shape[0]}, actions), got shape {tuple(actions.shape)}"
         )
-
-
-def require_loss(name: str, result: object) -> Loss[Array]:
-    if not isinstance(result, Loss):
-        raise ArgumentTypeError(
-            f"{name} must return a Loss, as ClippedPolicyLoss() and HuberValueLoss() do"
-        )
-    return result
 
 
 def _shape(name: str, output: Any) -> tuple[int, ...]:

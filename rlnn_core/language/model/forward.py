@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.batching import padded
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.language.model import packing
 from rlnn_core.language.model.packing import Packed, Shapes, Tokens
-from rlnn_core.language.protocols import LanguageModel
+from rlnn_core.language.model.stored_names import MODEL, VALUE_HEAD
+from rlnn_core.language.protocols import HasFrozenHead, LanguageModel, has_static_cache
 from rlnn_core.language.sampling.generation import Generator
 from rlnn_core.maths.linear_scores import linear_log_probs
 from rlnn_core.nn.mlp import MLP
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Module, Runtime
+from rlnn_core.runtime.trainable import Modules, Trainable, stage
 
 
 class Sequences(NamedTuple):
@@ -24,25 +27,29 @@ class Sequences(NamedTuple):
 
     prompts: Sequence[Tokens]
     completions: Sequence[Tokens]
+    loss_masks: Sequence[Sequence[bool]] | None = None
+    """Which tokens of each completion count. By default, all."""
 
     @property
     def width(self) -> int:
         return max(map(len, self.completions), default=1)
 
     def mask(self) -> HostArray:
-        return np.arange(self.width) < np.array(list(map(len, self.completions)), int)[:, None]
+        counted = self.loss_masks or [[True] * len(tokens) for tokens in self.completions]
+        return padded(counted, (len(counted), self.width), bool)
 
-    def table(self, rows: Sequence[Any]) -> HostArray:
+    def table(self, rows: Sequence[Array]) -> HostArray:
         """From each row's values for its tokens, or one value for them all."""
         pairs = zip(rows, map(len, self.completions), strict=True)
         spread = [
             np.full(length, row) if np.ndim(row) == 0 else row[:length] for row, length in pairs
         ]
-        return packing.padded(spread, (len(rows), self.width), np.float32)
+        return padded(spread, (len(rows), self.width), np.float32)
 
     def on_last_tokens(self, rewards: Sequence[float]) -> HostArray:
-        table = np.zeros((len(rewards), self.width))
-        table[np.arange(len(rewards)), [len(tokens) - 1 for tokens in self.completions]] = rewards
+        """A table with each row's reward on its last token that counts."""
+        table, last = np.zeros((len(rewards), self.width)), self.mask()[:, ::-1].argmax(axis=1)
+        table[np.arange(len(rewards)), self.width - 1 - last] = rewards
         return table
 
     def share(self, rows: Sequence[int], ranks: Ranks) -> Sequence[int]:
@@ -62,31 +69,33 @@ class Replica:
             )
         self.runtime, self.config = runtime, config
         self.model = runtime.adopt(model, "model")
-        self.modules = [self.model]
+        modules = {MODEL: self.model}
         if critic:
             head = MLP((model.head()[0].shape[1], 1), output_gain=0.0)
-            self.modules.append(runtime.module(head, head.init(np.random.default_rng(0))))
+            modules[VALUE_HEAD] = runtime.module(head, head.init(np.random.default_rng(0)))
+        self.trainable = Trainable(runtime, modules)
+        self._frozen_head = isinstance(model, HasFrozenHead) and model.frozen_head
         self.compiled = runtime.compiles and config.use_compile
         # A model with a static cache compiles its own layers, whatever `use_compile` says.
-        bucketed = self.compiled or getattr(model, "static_cache", False)
+        bucketed = self.compiled or has_static_cache(model)
         longest = min(config.max_new_tokens, config.max_completion_length)
         self._shapes = Shapes(bucketed, config.max_prompt_length, longest)
         self.generate = Generator(
             runtime, self.model, config.sample_batch_size, config.max_prompt_length
         )
-        self._staged: Callable[[bool], Any] = cache(
-            lambda entropy: runtime.stage(
-                partial(self._scores, entropy), *self.modules, compiled=self.compiled
+        self._staged: Callable[[bool], Callable[..., list[Array]]] = cache(
+            lambda entropy: stage(
+                partial(self._scores, entropy), self.trainable, compiled=self.compiled
             )
         )
 
-    def outputs(self, modules: Sequence[Module], packed: Packed, **options: Any) -> Any:
+    def outputs(self, modules: Modules, packed: Packed, **options: Any) -> Array:
         """Log-probs are under the settings of sampling, so that a ratio starts at 1."""
-        config, xp, (model, *value_head) = self.config, self.runtime.engine.xp, modules
+        config, xp, model = self.config, self.runtime.engine.xp, modules[MODEL]
         packed = self.runtime.split(packed)
         hidden = packing.completion_hidden(self.runtime.engine, model, packed)
-        if value_head:
-            return value_head[0](xp.astype(hidden, xp.float32))[..., 0]
+        if VALUE_HEAD in modules:
+            return modules[VALUE_HEAD](xp.astype(hidden, xp.float32))[..., 0]
         weight, bias = model.head()
         options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
         return linear_log_probs(
@@ -95,7 +104,7 @@ class Replica:
             packed.token_ids,
             packed.mask,
             bias=bias,
-            frozen_head=getattr(model, "frozen_head", False),
+            frozen_head=self._frozen_head,
             temperature=config.temperature,
             **options,
         )
@@ -118,7 +127,7 @@ class Replica:
         self, sequences: Sequences, rows: Sequence[int], tables: Mapping[str, HostArray]
     ) -> Iterator[tuple[list[int], Packed, dict[str, HostArray]]]:
         """Each part's rows, their tokens, and their slice of each table, padded alike."""
-        prompts, completions = sequences
+        (prompts, completions, _), mask = sequences, sequences.mask()
         budget = self.config.micro_batch_tokens
         for part in packing.micro_batches(prompts, completions, rows, budget, self._shapes):
             packed = packing.pack(
@@ -126,13 +135,12 @@ class Replica:
             )
             shape = packed.mask.shape
             cut = {
-                k: packing.padded(list(x[part, : shape[1]]), shape, np.float32)
-                for k, x in tables.items()
+                k: padded(list(x[part, : shape[1]]), shape, np.float32) for k, x in tables.items()
             }
-            yield part, packed, cut
+            yield part, packed._replace(mask=padded(list(mask[part, : shape[1]]), shape, bool)), cut
 
-    def _scores(self, entropy: bool, *arguments: Any) -> list[Array]:
-        *modules, packed = arguments
+    def _scores(self, entropy: bool, trainable: Trainable, packed: Packed) -> list[Array]:
+        modules = trainable.modules
         if not entropy:
             return [self.outputs(modules, packed)]
         if self.config.top_k == 0 and self.config.top_p == 1:

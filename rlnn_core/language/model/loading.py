@@ -12,7 +12,7 @@ from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ConfigError, ModelError, RlnnError
 from rlnn_core.language.model.folder import is_quantized, read_config
 from rlnn_core.language.model.packing import completion_hidden, pack
-from rlnn_core.language.protocols import LoadOptions
+from rlnn_core.language.protocols import HasPlainLogits, LoadOptions
 from rlnn_core.runtime.contract import Module, Runtime
 
 _RANK_IF_QUANTIZED = 8
@@ -30,7 +30,7 @@ def load_model(runtime: Runtime, folder: Path, config: LanguageConfig) -> Module
     try:
         model = runtime.engine.language_model(folder, LoadOptions(lora, bfloat16), runtime.device)
         model = runtime.adopt(model, "model")
-        if hasattr(model, "plain_logits"):
+        if isinstance(model, HasPlainLogits):
             _require_plain_results(runtime, model, loosely=bfloat16)
     except RlnnError:
         raise

@@ -1,11 +1,14 @@
 """Prompts and completions as padded arrays in which each distinct prompt appears once."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from rlnn_core import batching
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.batching import padded, row_bucket, width_bucket
 from rlnn_core.engine import BaseEngine
 from rlnn_core.language.protocols import LanguageModel
 
@@ -24,16 +27,6 @@ class Packed(NamedTuple):
     mask: Array
 
 
-def row_bucket(rows: int) -> int:
-    return 1 << (rows - 1).bit_length()
-
-
-def width_bucket(width: int) -> int:
-    """16, 24, 32, 48, 64 and so on: two shapes for each doubling, and at most a third padding."""
-    whole = max(row_bucket(width), _NARROWEST)
-    return whole * 3 // 4 if _NARROWEST < width <= whole * 3 // 4 else whole
-
-
 class Shapes(NamedTuple):
     """How arrays are padded. With `bucketed`, a compiler meets few shapes."""
 
@@ -44,6 +37,10 @@ class Shapes(NamedTuple):
     def rows(self, count: int) -> int:
         return row_bucket(count) if self.bucketed else count
 
+    def with_padding_rows(self, values: Sequence[int]) -> HostArray:
+        """One number for each row, and 0 for each row of padding."""
+        return np.asarray(padded([values], (1, self.rows(len(values))), np.int32)[0])
+
     def prompt_width(self, longest: int) -> int:
         return self._width(longest, self.longest_prompt)
 
@@ -51,17 +48,14 @@ class Shapes(NamedTuple):
         return self._width(longest, self.longest_completion)
 
     def _width(self, longest: int, limit: int) -> int:
-        return max(longest, min(width_bucket(longest), limit)) if self.bucketed else longest
+        return (
+            max(longest, min(width_bucket(longest, _NARROWEST), limit))
+            if self.bucketed
+            else longest
+        )
 
 
 EXACT = Shapes()
-
-
-def padded(rows: Sequence[Any], shape: tuple[int, int], dtype: type) -> HostArray:
-    table: HostArray = np.zeros(shape, dtype)
-    for index, row in enumerate(rows):
-        table[index, : len(row)] = row
-    return table
 
 
 def pack(
@@ -71,14 +65,23 @@ def pack(
     owners = [distinct.setdefault(tuple(prompt), len(distinct)) for prompt in prompts]
     prompt_shape = shapes.rows(len(distinct)), shapes.prompt_width(max(map(len, distinct)))
     shape = shapes.rows(len(owners)), shapes.completion_width(max(map(len, completions)))
-    lengths = padded([list(map(len, distinct))], (1, prompt_shape[0]), np.int32)[0]
     return Packed(
         padded(list(distinct), prompt_shape, np.int32),
-        np.maximum(lengths, 1),
-        padded([owners], (1, shape[0]), np.int32)[0],
+        np.maximum(shapes.with_padding_rows(list(map(len, distinct))), 1),
+        shapes.with_padding_rows(owners),
         padded(completions, shape, np.int32),
         padded([[True] * len(tokens) for tokens in completions], shape, bool),
     )
+
+
+class _Extent(NamedTuple):
+    """Of a micro-batch, before padding."""
+
+    rows: int = 0
+    prompts: int = 0
+    last_prompt: Tokens | None = None
+    longest_prompt: int = 0
+    longest_completion: int = 0
 
 
 def micro_batches(
@@ -92,22 +95,22 @@ def micro_batches(
     groups: dict[tuple[int, ...], list[int]] = {}
     for row in rows:
         groups.setdefault(tuple(prompts[row]), []).append(row)
-    part: list[int] = []
-    owners: set[tuple[int, ...]] = set()
-    for prompt, group in groups.items():
-        for row in sorted(group, key=lambda row: -len(completions[row])):
-            wider, longest = owners | {prompt}, max(len(completions[r]) for r in (*part, row))
-            widest = shapes.prompt_width(max(map(len, wider)))
-            each = shapes.completion_width(longest) + widest // _CACHED_TOKENS_PER_TOKEN
-            if (
-                part
-                and shapes.rows(len(wider)) * widest + shapes.rows(len(part) + 1) * each > tokens
-            ):
-                yield part
-                part, wider = [], {prompt}
-            part, owners = [*part, row], wider
-    if part:
-        yield part
+    by_length = [sorted(x, key=lambda row: -len(completions[row])) for x in groups.values()]
+
+    def add(before: _Extent, row: int) -> tuple[_Extent, int]:
+        prompt = tuple(prompts[row])
+        now = _Extent(
+            before.rows + 1,
+            before.prompts + (prompt != before.last_prompt),
+            prompt,
+            max(before.longest_prompt, len(prompt)),
+            max(before.longest_completion, len(completions[row])),
+        )
+        widest = shapes.prompt_width(now.longest_prompt)
+        each = shapes.completion_width(now.longest_completion) + widest // _CACHED_TOKENS_PER_TOKEN
+        return now, shapes.rows(now.prompts) * widest + shapes.rows(now.rows) * each
+
+    return batching.micro_batches(chain.from_iterable(by_length), tokens, _Extent(), add)
 
 
 def prompt_states(

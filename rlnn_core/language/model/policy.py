@@ -1,81 +1,95 @@
-"""A language model as a graph's interfaces see it."""
+"""A language model as an algorithm sees it: it samples, scores, and takes optimiser steps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.config.language import LanguageConfig
 from rlnn_core.dataflow.worker import Batch
 from rlnn_core.errors import ModelError
-from rlnn_core.language.episodes import Prompt, Reply
+from rlnn_core.language.episodes import Episode, TokenizedPrompt
+from rlnn_core.language.model import stored_names
 from rlnn_core.language.model.forward import Replica, Sequences
-from rlnn_core.language.model.packing import Tokens
-from rlnn_core.language.model.stored_names import from_stored, to_stored
-from rlnn_core.language.model.trainer import Objective, Trainer
-from rlnn_core.language.protocols import Completions, Sampler, Sampling
-from rlnn_core.language.sampling.sources import Rollouts
+from rlnn_core.language.model.packing import Packed, Tokens
+from rlnn_core.language.protocols import Completions, Exportable, Sampling
+from rlnn_core.language.sampling.sources import RolloutSource, as_episodes
 from rlnn_core.maths.reductions import loss_denominator
 from rlnn_core.records import Loss, mean_numbers
+from rlnn_core.runtime.contract import Adam, Module
+from rlnn_core.runtime.trainable import Trainable, stage
 from rlnn_core.storage.state import State, nested, part_of
 
+C = TypeVar("C", bound=LanguageConfig)
+Arrays: TypeAlias = dict[str, Array]
+Objective: TypeAlias = Callable[[Array, Array, Arrays, Arrays], Loss[Array]]
+"""Of a micro-batch's outputs, its mask, its per-token tables and the whole step's numbers.
 
-class LanguageRole:
-    """An actor, a reference or a critic. Interfaces use `generate`, `score` and `train`."""
+Its value and metrics are that micro-batch's share, so that they add up to the whole step's.
+"""
+
+
+class LanguageRole(Generic[C]):
+    """An actor, a reference or a critic. A graph's interfaces use `sample`, `score` and `train`."""
 
     def __init__(
-        self,
-        replica: Replica,
-        sampling: Sampling,
-        sampler: Sampler | None = None,
-        quantize: bool = False,
+        self, replica: Replica, config: C, sampling: Sampling, source: RolloutSource
     ) -> None:
-        self.replica, self.config, self._sampling = replica, replica.config, sampling
-        self.rollouts = Rollouts(replica, sampler, quantize)
+        self.replica, self.config, self.source = replica, config, source
+        self._sampling, self._loaded = sampling, (-1, -1)
+        self._staged = cache(self._stage)
 
-    @cached_property
-    def trainer(self) -> Trainer:
-        """Made on first use, so that a replica that only samples holds no moments."""
-        return Trainer(self.replica)
+    def sample(
+        self, prompts: Sequence[TokenizedPrompt], batch: Batch, *, greedy: bool = False
+    ) -> list[Episode]:
+        """An episode for each prompt, from the rollout source."""
+        context, version = batch.context, batch.context["trainer_state"].global_step
+        if greedy:
+            tokens = self._greedy([x.token_ids for x in prompts], self._sampling.max_new_tokens)
+            return as_episodes(prompts, Completions(tokens), self._sampling, version)
+        due = context["loads"], context["batch_step"] // self.source.steps_per_load
+        if due != self._loaded:
+            self.source.load_weights(self.replica.model, version)
+            self._loaded = due
+        self.source.submit(prompts, self._sampling)
+        return self.source.collect()
 
     def generate(
-        self, prompts: Sequence[Prompt], batch: Batch, *, greedy: bool = False
+        self, prompts: Sequence[TokenizedPrompt], batch: Batch, *, greedy: bool = False
     ) -> Completions:
-        """Log-probs come only from a sampler that may differ from the model."""
-        token_ids = [prompt.token_ids for prompt in prompts]
-        if greedy:
-            return Completions(self._greedy(token_ids, self._sampling.max_new_tokens))
-        uniform = np.stack([prompt.uniform for prompt in prompts])
-        return self.rollouts(
-            token_ids, self._sampling, uniform, batch.context["batch_step"], batch.context["loads"]
-        )
+        """The tokens of `sample`. Log-probs come only from a sampler that may differ."""
+        episodes = self.sample(prompts, batch, greedy=greedy)
+        log_probs = [list(x.sampler_log_probs) for x in episodes if x.sampler_log_probs is not None]
+        return Completions([x.token_ids for x in episodes], log_probs or None)
 
-    def sequences(self, replies: Sequence[Reply]) -> Sequences:
+    def sequences(self, replies: Sequence[Episode]) -> Sequences:
         """The tokens that enter a loss."""
         limit = self.config.max_completion_length
         return Sequences(
-            [x.prompt.token_ids for x in replies], [x.token_ids[:limit] for x in replies]
+            [x.prompt.token_ids for x in replies],
+            [x.token_ids[:limit] for x in replies],
+            [x.loss_mask[:limit] for x in replies],
         )
 
-    def score(self, replies: Sequence[Reply]) -> list[HostArray]:
-        """For each reply's tokens, their log-probs, or a critic's values."""
+    def score(self, replies: Sequence[Episode]) -> list[HostArray]:
+        """For each episode's tokens, their log-probs, or a critic's values."""
         sequences = self.sequences(replies)
         (table,) = self.replica.score(sequences)
-        return [
-            row[: len(tokens)] for row, tokens in zip(table, sequences.completions, strict=True)
-        ]
+        return [row[: len(x)] for row, x in zip(table, sequences.completions, strict=True)]
 
     def train(
         self,
-        loss_fn: Callable[..., Any],
-        replies: Sequence[Reply],
+        loss_fn: Callable[..., Loss[Array] | Array],
+        replies: Sequence[Episode],
         batch: Batch,
         *,
         rate_factor: float = 1.0,
-        **inputs: Any,
+        **inputs: Array,
     ) -> dict[str, float]:
         """`num_iterations` steps on `loss_fn(outputs, mask, **inputs)`, a mean over tokens.
 
@@ -86,43 +100,67 @@ class LanguageRole:
         sequences = self.sequences(replies)
         numbers = {name: x for name, x in inputs.items() if checks.is_number(x)}
         tables = {name: sequences.table(x) for name, x in inputs.items() if name not in numbers}
-        numbers["tokens"] = sum(map(len, sequences.completions))
+        numbers["tokens"] = max(1, int(sequences.mask().sum()))
         rate = rate_factor * batch.context["learning_rate"]
-        step = partial(
-            self.trainer.step, _as_share(loss_fn), sequences, batch.pieces, tables, numbers
-        )
+        step = partial(self.step, _as_share(loss_fn), sequences, batch.pieces, tables, numbers)
         return mean_numbers([step(rate) for _ in range(self.config.num_iterations)])
+
+    def step(
+        self,
+        objective: Objective,
+        sequences: Sequences,
+        pieces: Sequence[Sequence[int]],
+        tables: Mapping[str, HostArray],
+        numbers: Mapping[str, float],
+        learning_rate: float,
+    ) -> dict[str, float]:
+        """One optimiser step on the summed gradients of as many micro-batches as it takes.
+
+        Every rank is given the rows in `pieces` whole. No micro-batch spans two pieces.
+        """
+        to_numpy, ranks = self.replica.runtime.engine.to_numpy, self.replica.runtime.ranks
+        scalars = {name: np.array(number, np.float32) for name, number in numbers.items()}
+        shares = [
+            self._staged(objective)(packed, cut, scalars)
+            for rows in pieces
+            for _, packed, cut in self.replica.micro_batches(
+                sequences, sequences.share(rows, ranks), tables
+            )
+        ]
+        norm = float(to_numpy(self._staged(None)(np.array(learning_rate, np.float32))))
+        own = [(name, float(to_numpy(x))) for share in shares for name, x in share.items()]
+        totals = defaultdict(float, loss=0.0)
+        for name, value in (entry for of_rank in ranks.gather(own) for entry in of_rank):
+            totals[name] += value
+        return {**totals, "grad_norm": norm}
 
     def complete(self, prompts: Sequence[Tokens], max_new_tokens: int) -> list[list[int]]:
         """Greedily, with the ranks sharing the work."""
         ranks = self.replica.runtime.ranks
         own = prompts[ranks.share([1] * len(prompts))]
-        return [
-            ids for part in ranks.each(lambda: self._greedy(own, max_new_tokens)) for ids in part
-        ]
+        parts = ranks.each(lambda: self._greedy(own, max_new_tokens))
+        return [token_ids for part in parts for token_ids in part]
 
     def weights(self) -> dict[str, HostArray]:
-        runtime, modules = self.replica.runtime, self.replica.modules
-        return to_stored(modules, [runtime.weights(module, trained=True) for module in modules])
+        return stored_names.weights(self.replica.trainable)
 
     def set_weights(self, weights: Mapping[str, HostArray]) -> None:
-        modules = self.replica.modules
-        for module, own in zip(modules, from_stored(modules, weights), strict=True):
-            self.replica.runtime.set_weights(module, own)
+        stored_names.set_weights(self.replica.trainable, weights)
 
     def state(self, trains: bool) -> State:
-        return nested({"weights": self.weights(), "adam": self.trainer.state() if trains else {}})
+        adam = stored_names.moments(self._with_optimizer()) if trains else {}
+        return nested({"weights": self.weights(), "adam": adam})
 
     def restore(self, state: State) -> None:
         self.set_weights(part_of(state, "weights"))
         if adam := part_of(state, "adam"):
-            self.trainer.restore(adam)
+            stored_names.set_moments(self._with_optimizer(), adam)
 
-    def module(self) -> Any:
+    def module(self) -> Module:
         return self.replica.model
 
     def export(self, folder: Path) -> None:
-        if not hasattr(self.replica.model, "export"):
+        if not isinstance(self.replica.model, Exportable):
             raise ModelError("your own model has no export(folder); save it with its framework")
         self.replica.model.export(folder)
 
@@ -134,25 +172,52 @@ class LanguageRole:
     def onload(self) -> None:
         self.replica.runtime.adopt(self.replica.model, "model")
 
+    def _with_optimizer(self) -> Trainable:
+        """It is made on first use, so that a replica that only samples holds no moments."""
+        trainable, config = self.replica.trainable, self.config
+        if not trainable.trained:
+            adam = Adam(
+                beta1=config.adam_beta1,
+                beta2=config.adam_beta2,
+                weight_decay=config.weight_decay,
+                max_grad_norm=config.max_grad_norm,
+            )
+            trainable.start_optimizer(trainable.modules, adam, accumulates=True)
+        return trainable
+
+    def _stage(self, objective: Objective | None) -> Callable[..., Array]:
+        """The pass that adds one objective's gradient to the sum, or else the step on that sum."""
+        staged = partial(stage, trains=True, in_place=True)
+        if objective is None:
+            return staged(Trainable.apply, self._with_optimizer())
+        accumulate = partial(self._accumulate, objective)
+        return staged(accumulate, self._with_optimizer(), compiled=self.replica.compiled)
+
+    def _accumulate(
+        self, objective: Objective, own: Trainable, packed: Packed, tables: Arrays, numbers: Arrays
+    ) -> Arrays:
+        outputs = partial(self.replica.outputs, packed=packed)
+        loss = own.accumulate(
+            lambda modules: objective(outputs(modules), packed.mask, tables, numbers)
+        )
+        return {"loss": loss.value, **loss.metrics}
+
     def _greedy(self, prompts: Sequence[Tokens], max_new_tokens: int) -> list[list[int]]:
         distinct = list(dict.fromkeys(map(tuple, prompts)))
         sampling = Sampling(max_new_tokens, self._sampling.stop_ids, 0.0)
         unused = np.zeros((len(distinct), max_new_tokens), np.float32)
-        replies = dict(
-            zip(distinct, self.replica.generate(distinct, sampling, unused).token_ids, strict=True)
-        )
+        completions = self.replica.generate(distinct, sampling, unused).token_ids
+        replies = dict(zip(distinct, completions, strict=True))
         return [replies[tuple(prompt)] for prompt in prompts]
 
 
 @cache
-def _as_share(loss_fn: Callable[..., Any]) -> Objective:
-    def objective(outputs: Array, mask: Array, tables: Any, numbers: Any) -> Loss[Array]:
+def _as_share(loss_fn: Callable[..., Loss[Array] | Array]) -> Objective:
+    def objective(outputs: Array, mask: Array, tables: Arrays, numbers: Arrays) -> Loss[Array]:
         own = {name: x for name, x in numbers.items() if name != "tokens"}
         result = loss_fn(outputs, mask, **tables, **own)
         value, metrics = result if isinstance(result, Loss) else (result, {})
         share = loss_denominator(mask) / numbers["tokens"]
-        return Loss(
-            value * share, {name: x * share for name, x in metrics.items() if name != "count"}
-        )
+        return Loss(value * share, {k: x * share for k, x in metrics.items() if k != "count"})
 
     return objective

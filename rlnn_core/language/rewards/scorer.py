@@ -10,10 +10,11 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ModelError
 from rlnn_core.language.data.examples import Example
+from rlnn_core.language.episodes import Episode
 from rlnn_core.language.model import packing
 from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
 from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
-from rlnn_core.language.protocols import LoadOptions, Tokenizer
+from rlnn_core.language.protocols import LoadOptions, Tokenizer, has_static_cache
 from rlnn_core.language.rewards.functions import Sample, TrainerState
 from rlnn_core.language.rewards.weighted import Rewards, Scored
 from rlnn_core.runtime.contract import Module, Runtime
@@ -22,7 +23,7 @@ from rlnn_core.storage.tensors import mapped
 _SCORE = "score.weight"
 
 
-class Judge:
+class RewardScorer:
     def __init__(
         self, runtime: Runtime, config: LanguageConfig, rewards: Rewards, tokenizer: Tokenizer
     ) -> None:
@@ -30,9 +31,8 @@ class Judge:
         if config.reward_model:
             rewards.model = RewardModel(runtime, config)
 
-    def score(
-        self, examples: Sequence[Example], replies: Sequence[packing.Tokens], state: TrainerState
-    ) -> Scored:
+    def score(self, episodes: Sequence[Episode], state: TrainerState) -> Scored:
+        examples, replies = [x.prompt.example for x in episodes], [x.token_ids for x in episodes]
         return self._rewards(self._samples(examples, replies), state)
 
     def accuracy(
@@ -61,7 +61,7 @@ class RewardModel:
         model = runtime.engine.language_model(
             folder, LoadOptions(LoRAConfig(), False, True), runtime.device
         )
-        compiled = runtime.compiles and getattr(model, "static_cache", False)
+        compiled = runtime.compiles and has_static_cache(model)
         self._shapes = packing.Shapes(compiled, self._limit, 1)
         self._last_hidden = runtime.stage(
             self._run, runtime.adopt(model, "reward_model"), compiled=compiled

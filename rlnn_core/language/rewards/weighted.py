@@ -27,6 +27,10 @@ class Scored(NamedTuple):
     totals: HostArray
     parts: dict[str, HostArray]
 
+    def parts_by_row(self) -> list[dict[str, float]]:
+        rows = zip(*self.parts.values(), strict=True)
+        return [dict(zip(self.parts, row, strict=True)) for row in rows]
+
     def metrics(self) -> dict[str, float | None]:
         scored = self.totals[~np.isnan(self.totals)]
         parts = {

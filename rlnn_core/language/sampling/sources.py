@@ -1,55 +1,128 @@
-"""Where training's completions come from: the model, a 4-bit copy of it, or a user's sampler."""
+"""Rollout sources: the model itself, a 4-bit copy of it, or a user's `Sampler`."""
 
 import logging
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.errors import ModelError
+from rlnn_core.language.episodes import Episode, TokenizedPrompt
 from rlnn_core.language.model.forward import Replica
 from rlnn_core.language.model.packing import Tokens
-from rlnn_core.language.protocols import Completions, Sampler, Sampling
+from rlnn_core.language.protocols import Completions, Quantizable, Sampler, Sampling
 from rlnn_core.runtime.contract import Module
 
-_REFRESH_STEPS = 10
 _log = logging.getLogger("rlnn")
 
 
-class Rollouts:
-    """Completions come with log-probabilities only if they may differ from the model's own."""
+class RolloutSource(Protocol):
+    """Turns prompts into episodes. It may work between `submit` and `collect`."""
 
-    def __init__(self, replica: Replica, sampler: Sampler | None, quantize: bool) -> None:
-        self._replica, self._sampler = replica, sampler
-        self._quantize = quantize and hasattr(replica.model, "quantized")
-        if quantize and not self._quantize:
-            name = replica.runtime.engine.name
-            _log.warning("quantize_for_rollouts does not apply to this model on %s", name)
-        self._source, self._refreshed = replica, (-1, -1)
+    steps_per_load: int
+    """It is given new weights once in so many batch steps, and after a checkpoint is loaded."""
 
-    def __call__(
-        self,
-        prompts: Sequence[Tokens],
-        sampling: Sampling,
-        uniform: HostArray,
-        step: int,
-        loads: int,
+    def load_weights(self, model: Module, version: int) -> None:
+        """Sample as `model` does from now on. It has had `version` updates."""
+
+    def submit(self, prompts: Sequence[TokenizedPrompt], sampling: Sampling) -> None: ...
+
+    def collect(self) -> list[Episode]:
+        """An episode for each prompt of the oldest submission, in order."""
+
+
+class ModelSource:
+    """Samples from the model that trains, in this process, when it is asked to collect."""
+
+    steps_per_load = 1
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica, self._version = replica, 0
+        self._submitted: list[tuple[Sequence[TokenizedPrompt], Sampling]] = []
+
+    def load_weights(self, model: Module, version: int) -> None:
+        self._version = version
+
+    def submit(self, prompts: Sequence[TokenizedPrompt], sampling: Sampling) -> None:
+        self._submitted.append((prompts, sampling))
+
+    def collect(self) -> list[Episode]:
+        prompts, sampling = self._submitted.pop(0)
+        uniform = np.stack([prompt.uniform for prompt in prompts])
+        completions = self._complete([prompt.token_ids for prompt in prompts], sampling, uniform)
+        return as_episodes(prompts, completions, sampling, self._version)
+
+    def _complete(
+        self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
     ) -> Completions:
-        if self._sampler is not None:
-            given = self._sampler(self._replica.model, prompts, sampling, uniform)
-            return _checked(given, len(prompts), self._replica.model.head()[0].shape[0])
-        if self._quantize and (loads, step // _REFRESH_STEPS) != self._refreshed:
-            copy, own = lighter(self._replica.model), self._replica
-            self._source = own if copy is own.model else Replica(own.runtime, copy, own.config)
-            self._refreshed = loads, step // _REFRESH_STEPS
-        completions = self._source.generate(prompts, sampling, uniform)
-        return Completions(completions.token_ids) if self._source is self._replica else completions
+        return Completions(self._replica.generate(prompts, sampling, uniform).token_ids)
+
+
+class QuantizedSource(ModelSource):
+    """Samples from a 4-bit copy, which is quicker to run and slow to make."""
+
+    steps_per_load = 10
+    _copy: Replica | None = None
+
+    def load_weights(self, model: Module, version: int) -> None:
+        copy, own = lighter(model), self._replica
+        self._copy = None if copy is model else Replica(own.runtime, copy, own.config)
+        self._version = version
+
+    def _complete(
+        self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
+    ) -> Completions:
+        complete = super()._complete if self._copy is None else self._copy.generate
+        return complete(prompts, sampling, uniform)
+
+
+class SamplerSource(ModelSource):
+    """Adapts a user's `Sampler`, which is handed the model that trains."""
+
+    def __init__(self, replica: Replica, sampler: Sampler) -> None:
+        super().__init__(replica)
+        self._sampler = sampler
+
+    def _complete(
+        self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
+    ) -> Completions:
+        model = self._replica.model
+        given = self._sampler(model, prompts, sampling, uniform)
+        return _checked(given, len(prompts), model.head()[0].shape[0])
+
+
+def source_for(replica: Replica, sampler: Sampler | None, quantize: bool) -> RolloutSource:
+    if quantize and not (quantize := isinstance(replica.model, Quantizable)):
+        name = replica.runtime.engine.name
+        _log.warning("quantize_for_rollouts does not apply to this model on %s", name)
+    if sampler is not None:
+        return SamplerSource(replica, sampler)
+    return QuantizedSource(replica) if quantize else ModelSource(replica)
+
+
+def as_episodes(
+    prompts: Sequence[TokenizedPrompt], completions: Completions, sampling: Sampling, version: int
+) -> list[Episode]:
+    """Of one completion each, all of whose tokens count."""
+    token_ids, log_probs = completions
+    return [
+        Episode(
+            prompt,
+            tokens,
+            loss_mask=[True] * len(tokens),
+            sampler_log_probs=log_probs[row] if log_probs else None,
+            policy_version=version,
+            finish_reason="stop" if tokens[-1] in sampling.stop_ids else "length",
+        )
+        for row, (prompt, tokens) in enumerate(zip(prompts, token_ids, strict=True))
+    ]
 
 
 def lighter(model: Module) -> Module:
     """`model` in 4 bits if that can be done, and otherwise as it is."""
     try:
-        return model.quantized() if hasattr(model, "quantized") else model
+        return model.quantized() if isinstance(model, Quantizable) else model
     except (ValueError, RuntimeError) as error:
         _log.warning("this model cannot be quantised, and is used as it is: %s", error)
         return model

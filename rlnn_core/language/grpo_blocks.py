@@ -11,6 +11,8 @@ from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.engine import BaseEngine
 from rlnn_core.engine.numpy_engine import ENGINE as HOST
 from rlnn_core.errors import ArgumentValueError, ConfigError
+from rlnn_core.maths.kl import Estimator
+from rlnn_core.maths.reductions import Reduce
 from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip, Reinforce, Surrogate
 from rlnn_core.presets import PRESETS
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
@@ -24,22 +26,22 @@ _ADVANTAGES: dict[str, dict[str, Any]] = {
 }
 
 
-class Recipe(NamedTuple):
+class GRPOBlocks(NamedTuple):
     estimator: AdvantageEstimator
     policy_loss: PolicyLoss
-    reduce: Any
-    kl: dict[str, Any]
-    """Options of `reference_kl_penalty`."""
+    reduce: Reduce
+    kl_estimator: Estimator
+    kl_cap: float | None
     skips_idle_rows: bool
     """Whether a row with no advantage is known to have no gradient."""
 
 
-def recipe(
+def blocks_for(
     config: GRPOConfig,
     engine: BaseEngine,
     estimator: AdvantageEstimator | None = None,
     policy_loss: PolicyLoss | None = None,
-) -> Recipe:
+) -> GRPOBlocks:
     preset = PRESETS[config.preset].settings if config.preset else {}
     usual = preset.get("policy_loss", {})
     by_row = config.loss in ("gspo", "gmpo")
@@ -61,16 +63,13 @@ def recipe(
         estimator = bind(GroupAdvantage, HOST)(**options)
     adapting.require_fields_of(estimator, "GRPO", ("mask", "group_ids"))
     policy_loss = adapting.per_token(policy_loss, "kl_coeff")
-    kl = {
-        "estimator": config.kl_estimator or usual.get("kl_estimator", "k3"),
-        "cap": usual.get("kl_cap"),
-    }
+    kl = config.kl_estimator or usual.get("kl_estimator", "k3"), usual.get("kl_cap")
     known = (
         isinstance(policy_loss, SurrogateLoss)
         and type(policy_loss).__call__ is SurrogateLoss.__call__
     )
     reduce = adapting.reduction_of(policy_loss)
-    return Recipe(estimator, policy_loss, reduce, kl, known and config.kl_coeff == 0)
+    return GRPOBlocks(estimator, policy_loss, reduce, *kl, known and config.kl_coeff == 0)
 
 
 def _surrogate(config: GRPOConfig, preset: Any) -> Surrogate:
