@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 import numpy as np
 
 from rlnn_core.arguments.binding import Bound
+from rlnn_core.arrays import HostArray
 from rlnn_core.config.settings import Settings
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
 from rlnn_core.runtime.contract import Runtime
@@ -18,6 +19,8 @@ from rlnn_core.storage.state import State, Stateful, nested, part_of, require_la
 
 C = TypeVar("C", bound=Settings)
 Record: TypeAlias = dict[str, Any]
+Notes: TypeAlias = dict[str, Any]
+"""A user's own JSON values in a checkpoint."""
 Callback: TypeAlias = Callable[[Any, Record], object]
 """Called with the learner and its latest record. It may call the learner's `stop`."""
 
@@ -50,7 +53,7 @@ class Learner(Bound, ABC, Generic[C]):
         """Have `learn` return after the current step. A callback or signal handler may call it."""
         self._stopping = True
 
-    def save(self, path: Location, *, notes: Mapping[str, Any] | None = None) -> None:
+    def save(self, path: Location, *, notes: Mapping[str, object] | None = None) -> None:
         """Write a checkpoint into the folder `path`. One that is there stays whole until then.
 
         `notes` are any JSON values, which `load` gives back.
@@ -62,7 +65,7 @@ class Learner(Bound, ABC, Generic[C]):
             raise ArgumentTypeError(f"notes must hold only JSON values: {error}") from None
         self.runtime.ranks.first(lambda: write_checkpoint(path, about, self._state()))
 
-    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+    def load(self, path: Location, *, replay: bool = True) -> Notes:
         """Go on from a checkpoint, and return its notes. If it does not fit, nothing changes.
 
         Without `replay`, a stored replay buffer is not read.
@@ -104,11 +107,11 @@ class Learner(Bound, ABC, Generic[C]):
     def _state(self) -> State:
         return nested({name: part.state() for name, part in self._parts().items()})
 
-    def _about(self) -> dict[str, Any]:
+    def _about(self) -> dict[str, object]:
         config = self._stored_config()
         return {"algorithm": self.algorithm, "backend": self.engine.name, "config": config}
 
-    def _stored_config(self) -> dict[str, Any]:
+    def _stored_config(self) -> dict[str, object]:
         own = {setting.name for setting in fields(self._config_type)}
         config = {name: x for name, x in asdict(self.config).items() if name in own}
         return dict(json.loads(json.dumps(config, default=repr)))  # A setting may be a function.
@@ -126,7 +129,9 @@ class Learner(Bound, ABC, Generic[C]):
             wanted = self._config_type.__name__
             raise ArgumentTypeError(f"config must be a {wanted}, got {type(config).__name__}")
 
-    def _require_finite(self, values: Mapping[str, Any], step: int | None = None) -> None:
+    def _require_finite(
+        self, values: Mapping[str, float | HostArray], step: int | None = None
+    ) -> None:
         for name, value in values.items():
             if not np.isfinite(value).all():
                 raise DivergedError(

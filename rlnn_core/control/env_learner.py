@@ -18,7 +18,7 @@ from rlnn_core.control.experience.rollout import Rollout, along_time
 from rlnn_core.control.experience.validation import checked_observations, one_each
 from rlnn_core.control.networks.network import Network, TrainingState
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, require_extra
-from rlnn_core.learner import Callback, Counters, Learner, Record
+from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
 from rlnn_core.records import mean_numbers
 from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location
@@ -236,7 +236,7 @@ class EnvLearner(Learner[C]):
         if (normalizer := self._collector.normalizer) is not None:
             normalizer.restore(part_of(weights, "observations"))
 
-    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+    def load(self, path: Location, *, replay: bool = True) -> Notes:
         """As for every learner. The environments then start new episodes."""
         notes = super().load(path, replay=replay)
         self._collector.running, self._source, self._explored = False, None, None
@@ -282,7 +282,7 @@ class EnvLearner(Learner[C]):
             "rng": RandomStream(self._rng),
         }
 
-    def _about(self) -> dict[str, Any]:
+    def _about(self) -> dict[str, object]:
         env = self._env if isinstance(self._env, str) else None
         return {**super()._about(), "env": env, "seed": self._seed, "own": self._own}
 

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from rlnn_core.language.model_makers import ModelMakers
 from rlnn_core.language.protocols import Sampler, Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.weighted import Scored
-from rlnn_core.learner import Record
+from rlnn_core.learner import Notes, Record
 from rlnn_core.runtime.contract import Module, as_on_rank_zero
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful
@@ -117,7 +116,7 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         """A copy of the actor's weights that train, under the same names on every backend."""
         return dict(self.executor.ask("actor", "weights"))
 
-    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+    def load(self, path: Location, *, replay: bool = True) -> Notes:
         self._loads += 1
         return super().load(path, replay=replay)
 

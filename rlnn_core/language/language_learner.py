@@ -6,7 +6,7 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
 from rlnn_core.language.protocols import Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction, TrainerState
-from rlnn_core.learner import Callback, Counters, Learner, Record
+from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
 from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location, writing
 from rlnn_core.storage.state import Stateful
@@ -148,7 +148,7 @@ class LanguageLearner(Learner[C]):
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+    def load(self, path: Location, *, replay: bool = True) -> Notes:
         notes = super().load(path, replay=replay)
         if replay and self._opened(path).about.get("data") != self._task.fingerprint():
             _log.warning("the data or its held-out share has changed since %s was saved", path)
@@ -173,7 +173,7 @@ class LanguageLearner(Learner[C]):
     def _parts(self) -> dict[str, Stateful]:
         return {"counters": Counters(updates=self, batch_steps=self)}
 
-    def _about(self) -> dict[str, Any]:
+    def _about(self) -> dict[str, object]:
         return {**super()._about(), "data": self._task.fingerprint()}
 
     def _trainer_state(self) -> TrainerState:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -144,6 +144,6 @@ class ConversationPlayer:
         return MemoryEpisode(start, carried is None, steps)
 
 
-def _means(episode: MemoryEpisode) -> dict[str, Any]:
+def _means(episode: MemoryEpisode) -> dict[str, object]:
     reward = float(np.mean([step.rewards for step in episode.steps]))
     return {"reward": reward, "was_reset": episode.was_reset}

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlnn_core.arguments import checks
 from rlnn_core.errors import DataError
@@ -55,7 +55,7 @@ def openings_to_hold_out(
     return set(distinct[: max(1, int(len(distinct) * fraction))])
 
 
-def turns_of(history: Any) -> tuple[tuple[str, str], ...]:
+def turns_of(history: object) -> tuple[tuple[str, str], ...]:
     """Each is a pair of texts, or has a `query` and an `answer`."""
     turns = []
     for number, turn in enumerate(checks.sequence("history", history), 1):
@@ -100,7 +100,7 @@ def _conversation(row: Row) -> Conversation:
     return Conversation((first, *(_turn(*each) for each in follow_ups)), row.place)
 
 
-def _turn(place: str, fields: Mapping[str, Any]) -> tuple[str, str]:
+def _turn(place: str, fields: Mapping[str, object]) -> tuple[str, str]:
     texts = []
     for name in _FIELDS[:2]:
         text = _field(place, fields, name)
@@ -111,7 +111,7 @@ def _turn(place: str, fields: Mapping[str, Any]) -> tuple[str, str]:
     return texts[0], texts[1]
 
 
-def _field(place: str, fields: Mapping[str, Any], name: str) -> Any:
+def _field(place: str, fields: Mapping[str, object], name: str) -> object:
     if name not in fields:
         raise DataError(f"{place}: the field {name!r} is missing; it has {', '.join(fields)}")
     return fields[name]

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from rlnn_core.config.mrl import MRLConfig, MRLStage
 from rlnn_core.config.references import find_function
@@ -21,6 +21,7 @@ from rlnn_core.memory_rl.conversations import (
     tokenized,
 )
 from rlnn_core.memory_rl.protocols import TurnTokenizer
+from rlnn_core.memory_rl.stage_settings import StageSettings
 from rlnn_core.memory_rl.tokenizers import UNKNOWN_ID, HubTurnTokenizer, WordTokenizer
 from rlnn_core.storage.state import State
 
@@ -32,8 +33,7 @@ _NOT_INHERITED = ("steps", "data", "eval_data")
 
 @dataclass(frozen=True)
 class Stage:
-    settings: Any
-    """An `MRLStage` with every shared value filled in."""
+    settings: StageSettings
     train: list[Dialogue]
     held_out: list[Dialogue]
     max_new_tokens: int
@@ -119,7 +119,7 @@ class Curriculum:
         if isinstance(schedule := settings.unfreeze_epoch, str):
             settings = replace(settings, unfreeze_epoch=find_function("unfreeze_epoch", schedule))
         return Stage(
-            settings,
+            cast(StageSettings, settings),
             train,
             held_out,
             min(config.max_new_tokens or longest, config.max_seq_len),
@@ -185,7 +185,7 @@ class Progress:
     def is_finished(self, epochs: Sequence[int]) -> bool:
         return self.stage + 1 == len(epochs) and (self.stopped_early or self.epoch >= epochs[-1])
 
-    def stalls(self, settings: MRLStage, reward: float) -> bool:
+    def stalls(self, settings: StageSettings, reward: float) -> bool:
         """Take in this epoch's evaluation, and say whether the stage should end on it."""
         if reward > self.best:
             self.best, self.best_epoch = reward, self.epoch

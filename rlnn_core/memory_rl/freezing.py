@@ -1,6 +1,7 @@
 """Which parts of the model train in an epoch, and at what rates."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 from rlnn_core.arguments import checks
 from rlnn_core.config.unfreezing import PHASES
@@ -16,13 +17,26 @@ _FROZEN = {
 _MEMORY_PARTS = ("encoder_cross_attention", "memory_attention", "decoder_cross_attention")
 
 
+Schedule: TypeAlias = int | Sequence[int | tuple[int, float]] | Callable[[int], object]
+
+
+class Rates(Protocol):
+    lr: float
+    memory_lr: float
+    embedding_lr: float
+    critic_lr: float
+    critic_encoder_lr: float
+    freeze_embeddings: bool
+    separate_memory_lr: bool
+
+
 class Phase(NamedTuple):
     name: str = "all"
     frozen_rate: float = 0.0
     """For the parts that the phase would freeze."""
 
 
-def phase_at(schedule: Any, epoch: int, before: Phase) -> Phase:
+def phase_at(schedule: Schedule, epoch: int, before: Phase) -> Phase:
     """A function is also asked about epoch −1, and may return None to keep the phase."""
     if callable(schedule):
         for asked in (-1, 0) if epoch == 0 else (epoch,):
@@ -37,7 +51,7 @@ def phase_at(schedule: Any, epoch: int, before: Phase) -> Phase:
     return phase
 
 
-def actor_rates(settings: Any, phase: Phase) -> dict[str, float]:
+def actor_rates(settings: Rates, phase: Phase) -> dict[str, float]:
     """One rate for each part, where 0 freezes it."""
     rates = dict.fromkeys(ACTOR_PARTS, settings.lr)
     rates["embedding"] = 0.0 if settings.freeze_embeddings else settings.embedding_lr
@@ -47,11 +61,11 @@ def actor_rates(settings: Any, phase: Phase) -> dict[str, float]:
     return rates | dict.fromkeys((*_FROZEN[phase.name], *slowed), phase.frozen_rate)
 
 
-def critic_rates(settings: Any) -> dict[str, float]:
+def critic_rates(settings: Rates) -> dict[str, float]:
     return {"critic_encoder": settings.critic_encoder_lr, "critic_head": settings.critic_lr}
 
 
-def _returned(given: Any, before: Phase) -> Phase:
+def _returned(given: object, before: Phase) -> Phase:
     if given is None:
         return before
     name, rate = given if isinstance(given, tuple | list) and len(given) == 2 else (given, 0.0)

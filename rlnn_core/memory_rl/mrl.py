@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.config.mrl import MRLConfig
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, ConfigError
 from rlnn_core.language.data.tables import Source
-from rlnn_core.learner import Callback, Counters, Learner, Record
+from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
 from rlnn_core.memory_rl.actor import Actor
 from rlnn_core.memory_rl.batches import with_mask
 from rlnn_core.memory_rl.collection import ConversationPlayer, MemoryScore
@@ -194,7 +194,7 @@ class MRL(Learner[MRLConfig]):
         require_layout(weights, self.weights(), "weights")
         self._actor.parts.set_weights(weights)
 
-    def load(self, path: Location, *, replay: bool = True) -> dict[str, Any]:
+    def load(self, path: Location, *, replay: bool = True) -> Notes:
         about, stages = self._opened(path).about, len(self._curriculum.stages)
         if about.get("vocabulary") != self._curriculum.vocabulary_fingerprint():
             raise CheckpointError(f"{path} was made with another vocabulary: its data or tokenizer")
@@ -213,7 +213,7 @@ class MRL(Learner[MRLConfig]):
             "counters": Counters(updates=self, reward_embeddings=self, warm_start_report=self),
         }
 
-    def _about(self) -> dict[str, Any]:
+    def _about(self) -> dict[str, object]:
         vocabulary = self._curriculum.vocabulary_fingerprint()
         return {**super()._about(), "vocabulary": vocabulary, "stage": self._progress.stage + 1}
 
@@ -221,7 +221,7 @@ class MRL(Learner[MRLConfig]):
         return self._progress.is_finished([x.settings.epochs for x in self._curriculum.stages])
 
     def _collector(self, stage: Stage) -> ConversationPlayer:
-        def emit(event: str, **details: Any) -> None:
+        def emit(event: str, **details: object) -> None:
             for listener in (*self._listeners, *stage.listeners):
                 listener(self, event, details)
 

@@ -24,7 +24,7 @@ from rlnn_core.nn.attention import (
     rms_norm,
     sigmoid,
 )
-from rlnn_core.runtime.contract import Runtime
+from rlnn_core.runtime.contract import Module, Runtime
 
 _HEAD_GAIN = 0.1
 """A first policy near the uniform one, and first values near 0."""
@@ -36,7 +36,7 @@ def _named(engine: BaseEngine, weights: Mapping[str, Array], name: str) -> Array
 
 
 class _Held(dict[str, Array]):
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Module) -> None:
         self._module = module
 
     def __missing__(self, name: str) -> Array:

@@ -58,7 +58,7 @@ class MemoryReward:
     """
 
     def __init__(
-        self, embedding: Any | Callable[[Any], Any], config: MemoryRewardConfig | None = None
+        self, embedding: Array | Callable[[Array], Array], config: MemoryRewardConfig | None = None
     ) -> None:
         if not isinstance(config, MemoryRewardConfig | None):
             raise ArgumentTypeError(f"config must be a MemoryRewardConfig, got {config!r:.60}")
@@ -67,7 +67,7 @@ class MemoryReward:
                 "embedding must be an array of [vocabulary, features], or a function of token ids"
             )
         self.embedding, self.config = embedding, config or MemoryRewardConfig()
-        self.running_mean: Any = None
+        self.running_mean: Array = None
 
     def __call__(
         self,
@@ -108,7 +108,7 @@ class MemoryReward:
         """The same as a pure function: pass in the running mean that the last call returned."""
         texts = {"generated": generated, "reference": reference, "saved_data": saved_data}
         texts |= {} if prev_data is None else {"prev_data": prev_data}
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, Array] = {}
         for name, text in texts.items():
             arrays[name], arrays[f"{name}'s mask"] = _pair(name, text)
         table = None if callable(self.embedding) else self.embedding
@@ -148,7 +148,7 @@ class MemoryReward:
         total = xp.sum(xp.where(counted[..., None], vectors, 0.0), axis=-2)
         return _Read(ids, counted, length, total / never_zero(xp, length)[..., None])
 
-    def _show(self, terms: RewardTerms[Any], mask: Any) -> None:
+    def _show(self, terms: RewardTerms[Array], mask: Array) -> None:
         host = {k: TensorData(x).numpy() for k, x in terms._asdict().items() if x is not None}
         print(", ".join(f"{k} {x.mean():.4f}" for k, x in host.items() if k != "running_mean"))
         if self.config.debug_mode > 1:
@@ -224,7 +224,7 @@ class _Scores(NamedTuple):
         return xp.where(own < target, own / never_zero(xp, target), enough)
 
 
-def _pair(name: str, text: Any) -> tuple[Any, Any]:
+def _pair(name: str, text: object) -> tuple[Array, Array]:
     if isinstance(text, Mapping) and {"input_ids", "attention_mask"} <= text.keys():
         return text["input_ids"], text["attention_mask"]
     if isinstance(text, tuple | list) and len(text) == 2:
@@ -232,10 +232,10 @@ def _pair(name: str, text: Any) -> tuple[Any, Any]:
     raise ShapeError(f"{name} must hold input_ids and attention_mask, by name or as a pair")
 
 
-def _as_mode(mode: Any) -> RewardMode:
+def _as_mode(mode: object) -> RewardMode:
     names = [each.name.lower() for each in RewardMode]
     if isinstance(mode, str) and mode.lower() in names:
         return RewardMode[mode.upper()]
-    if type(mode) in (int, RewardMode) and mode in list(RewardMode):
+    if isinstance(mode, int) and not isinstance(mode, bool) and mode in list(RewardMode):
         return RewardMode(mode)
     raise ArgumentValueError(f"mode cannot be {mode!r}; {suggestion(str(mode), names)}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -20,12 +19,15 @@ from rlnn_core.memory_rl.collection import Emit, MemoryEpisode
 from rlnn_core.memory_rl.conversations import Dialogue
 from rlnn_core.memory_rl.parts import TrainedParts
 from rlnn_core.memory_rl.protocols import CRITIC_PARTS, MemoryCritic, Parts
+from rlnn_core.memory_rl.stage_settings import StageSettings
 from rlnn_core.records import Estimate, Loss, mean_numbers
 
 Metrics = dict[str, float]
 
 
-def estimate(rewards: HostArray, values: HostArray, gamma: float, lam: float) -> Estimate[Any]:
+def estimate(
+    rewards: HostArray, values: HostArray, gamma: float, lam: float
+) -> Estimate[HostArray]:
     """GAE over [..., turns], where every row is one whole episode."""
     last = np.broadcast_to(np.arange(rewards.shape[-1]) == rewards.shape[-1] - 1, rewards.shape)
     return gae(rewards, values, np.roll(values, -1, -1), terminated=last, gamma=gamma, lam=lam)
@@ -57,7 +59,7 @@ class Updater:
         return standard, returns
 
     def reinforce(
-        self, episodes: Sequence[MemoryEpisode], settings: Any, emit: Emit | None
+        self, episodes: Sequence[MemoryEpisode], settings: StageSettings, emit: Emit | None
     ) -> Metrics:
         """`emit` is None if nothing listens, and then no step waits for the device."""
         (advantages, returns), coef = self.targets(episodes), np.array(settings.entropy_coef, "f")
@@ -89,7 +91,7 @@ class Updater:
         return self._means(outcomes)
 
     def supervise(
-        self, batch: Sequence[Dialogue], settings: Any, rng: np.random.Generator
+        self, batch: Sequence[Dialogue], settings: StageSettings, rng: np.random.Generator
     ) -> float:
         """One step on each follow-up's own answer. Returns the mean cross-entropy."""
         actor, rows = self._actor, own_rows(self._ranks, len(batch))
@@ -111,8 +113,8 @@ class Updater:
         start: Array,
         was_reset: bool,
         turns: Sequence[Padded],
-        inputs: Sequence[tuple[Any, ...]],
-        settings: Any,
+        inputs: Sequence[tuple[object, ...]],
+        settings: StageSettings,
     ) -> Iterator[tuple[Array, dict[str, Array]]]:
         """One actor step for each turn, which makes the latest writes again with gradients."""
         memories = [self._actor.opened(start, turns[0], was_reset)]
@@ -165,7 +167,7 @@ class Updater:
         return self._with_auxiliary(loss, auxiliary, {"memory": memory})
 
     def _with_auxiliary(
-        self, loss: Array, auxiliary: Array, metrics: dict[str, Any]
+        self, loss: Array, auxiliary: Array, metrics: dict[str, Array]
     ) -> Loss[Array]:
         if not self._config.use_moe_aux_loss:
             return Loss(loss, metrics)
@@ -181,7 +183,9 @@ class Updater:
             )
         return values
 
-    def _critic_loss(self, parts: Parts, memory: Array, state: Padded, returns: Array) -> Loss[Any]:
+    def _critic_loss(
+        self, parts: Parts, memory: Array, state: Padded, returns: Array
+    ) -> Loss[Array]:
         values, rows = self._values(parts, memory, state), self._config.batch_size
         return Loss(squared_value_loss(values, returns, scale=1.0, denominator=rows), {})
 

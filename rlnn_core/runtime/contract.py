@@ -17,7 +17,7 @@ R = TypeVar("R")
 Module: TypeAlias = Any
 """A native module: `torch.nn.Module`, `flax.nnx.Module` or `mlx.nn.Module`."""
 
-Forward: TypeAlias = Callable[..., Any]
+Forward: TypeAlias = Callable[..., Array]
 """A network as a pure function: `forward(engine, weights, *inputs)`, with weights by name."""
 
 CLIP_EPS = 1e-6
@@ -46,7 +46,7 @@ def rounding_factor(xp: Any, settings: Adam, step: Array) -> Array:
     """
     t = xp.astype(step, xp.float32)
 
-    def rounded_over_exact(beta: float) -> Any:
+    def rounded_over_exact(beta: float) -> Array:
         return (1 - beta**t) / -xp.expm1(t * math.log(beta)) if beta else xp.ones_like(t)
 
     return rounded_over_exact(settings.beta1) / xp.sqrt(rounded_over_exact(settings.beta2))

@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import SupportsFloat
 
 import numpy as np
 
@@ -50,7 +50,7 @@ def mean_return(
     return score
 
 
-def _number(reward: Any) -> float:
-    if np.ndim(reward):
-        raise EnvError(f"the environment's reward must be a number, got shape {np.shape(reward)}")
+def _number(reward: SupportsFloat) -> float:
+    if shape := np.asarray(reward).shape:
+        raise EnvError(f"the environment's reward must be a number, got shape {shape}")
     return float(reward)

@@ -6,17 +6,16 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from rlnn_core.control.envs.vector import Copies
+from rlnn_core.control.envs.vector import Env, SyncEnvs, Vector
 from rlnn_core.errors import ArgumentTypeError, EnvError
 
-EnvSource: TypeAlias = str | Callable[[], gym.Env[Any, Any]]
+EnvSource: TypeAlias = str | Callable[[], Env]
 """A Gymnasium id, or a function that makes one environment."""
 
-Vector: TypeAlias = VectorEnv[Any, Any, Any]
-AnyEnv: TypeAlias = EnvSource | gym.Env[Any, Any] | Vector
+AnyEnv: TypeAlias = EnvSource | Env | VectorEnv[Any, Any, Any]
 
 
-def make_env(source: EnvSource) -> gym.Env[Any, Any]:
+def make_env(source: EnvSource) -> Env:
     if callable(source):
         if isinstance(env := source(), VectorEnv):
             raise EnvError("env made a vector environment; pass that itself, and not its maker")
@@ -37,14 +36,14 @@ def make_env(source: EnvSource) -> gym.Env[Any, Any]:
         ) from error
 
 
-def make_envs(source: EnvSource, copies: int) -> list[gym.Env[Any, Any]]:
+def make_envs(source: EnvSource, copies: int) -> list[Env]:
     envs = [make_env(source) for _ in range(copies)]
     if len({id(env.unwrapped) for env in envs}) < copies:
         raise EnvError("env returned the same environment twice; it must make a new one each time")
     return envs
 
 
-def time_limit(env: gym.Env[Any, Any]) -> int | None:
+def time_limit(env: Env) -> int | None:
     limit = env.has_wrapper_attr("_max_episode_steps") and env.get_wrapper_attr(
         "_max_episode_steps"
     )
@@ -54,4 +53,4 @@ def time_limit(env: gym.Env[Any, Any]) -> int | None:
 def make_vector_env(source: AnyEnv, copies: int) -> Vector:
     if isinstance(source, VectorEnv):
         return source
-    return Copies([source] if isinstance(source, gym.Env) else make_envs(source, copies))
+    return SyncEnvs([source] if isinstance(source, gym.Env) else make_envs(source, copies))

@@ -1,16 +1,15 @@
 """Copies of an environment, spread over ranks."""
 
-from typing import Any
-
 import numpy as np
-from gymnasium.vector import VectorEnv
 
+from rlnn_core.arrays import HostArray
 from rlnn_core.control.envs.making import AnyEnv, make_vector_env
+from rlnn_core.control.envs.vector import Info, Vector, VectorStep
 from rlnn_core.errors import ConfigError
 from rlnn_core.ranks import Ranks
 
 
-class ShardedEnvs(VectorEnv[Any, Any, Any]):
+class ShardedEnvs(Vector):
     """Each rank steps its share, and all see every result.
 
     Normalisers, returns and counters are then global without knowing of ranks.
@@ -28,16 +27,17 @@ class ShardedEnvs(VectorEnv[Any, Any, Any]):
         self.single_observation_space = envs.single_observation_space
         self.single_action_space = envs.single_action_space
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
-        observations, _ = self._envs.reset(seed=seed + self._own.start)
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[HostArray, Info]:
+        observations, _ = self._envs.reset(seed=None if seed is None else seed + self._own.start)
         return np.concatenate(self._ranks.gather(observations)), {}
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: HostArray) -> VectorStep:
         *results, info = self._envs.step(actions[self._own])
         finals = info.get("final_obs", np.full(self._envs.num_envs, None))
         parts = self._ranks.gather((*results, finals))
-        *joined, finals = (np.concatenate(column) for column in zip(*parts, strict=True))
-        return *joined, {"final_obs": finals}
+        columns = map(np.concatenate, zip(*parts, strict=True))
+        observations, rewards, terminated, truncated, finals = columns
+        return observations, rewards, terminated, truncated, {"final_obs": finals}
 
-    def close_extras(self, **_: Any) -> None:
+    def close_extras(self, **_: object) -> None:
         self._envs.close()

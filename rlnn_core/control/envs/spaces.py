@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete, Space
@@ -18,7 +17,7 @@ _UNBOUNDED = 1e9
 class ObservationEncoder:
     """Makes a Discrete one-hot, and flattens a Box unless it holds `images`. Bytes go to 0..1."""
 
-    def __init__(self, space: Space[Any], *, images: bool = False) -> None:
+    def __init__(self, space: Space[object], *, images: bool = False) -> None:
         self._space = _supported(space, "observation", "FlattenObservation")
         self.shape = tuple(self._space.shape or ())
         self.encoded_shape = self.shape if images else (_size(self._space),)
@@ -52,7 +51,7 @@ class ActionDecoder:
     [−1, 1] is stretched over a Box's finite bounds, and whatever lies beyond is clipped.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
+    def __init__(self, space: Space[object]) -> None:
         self._space = _supported(space, "action", "TransformAction")
         self.discrete = isinstance(space, Discrete)
         self.size = _size(self._space)
@@ -79,7 +78,7 @@ class ActionDecoder:
         return np.asarray(np.clip(shaped, space.low, space.high), space.dtype)
 
 
-def _supported(space: Space[Any], role: str, wrapper: str) -> Box | Discrete[Any]:
+def _supported(space: Space[object], role: str, wrapper: str) -> Box | Discrete[np.int64]:
     if not isinstance(space, (Box, Discrete)):
         raise EnvError(
             f"the {role} space must be a Box or Discrete, got {space}; "
@@ -88,5 +87,5 @@ def _supported(space: Space[Any], role: str, wrapper: str) -> Box | Discrete[Any
     return space
 
 
-def _size(space: Box | Discrete[Any]) -> int:
+def _size(space: Box | Discrete[np.int64]) -> int:
     return int(space.n) if isinstance(space, Discrete) else math.prod(space.shape)

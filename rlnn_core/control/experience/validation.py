@@ -26,7 +26,7 @@ def checked_transitions(batch: Transitions, collector: Collector) -> Transitions
     return _checked(batch, Transitions, ("batch",), collector, True)
 
 
-def checked_observations(name: str, given: Any, collector: Collector) -> tuple[HostArray, bool]:
+def checked_observations(name: str, given: object, collector: Collector) -> tuple[HostArray, bool]:
     """An environment's own observations as an encoded batch, and whether there was just one."""
     if isinstance(given, tuple) and any(isinstance(x, dict) for x in given):
         raise ArgumentTypeError(f"{name} holds the info dict too; pass the observation alone")
@@ -40,7 +40,7 @@ def checked_observations(name: str, given: Any, collector: Collector) -> tuple[H
     return encode(values[None] if single else values), single
 
 
-def one_each(name: str, given: Any, shape: tuple[int, ...]) -> HostArray:
+def one_each(name: str, given: object, shape: tuple[int, ...]) -> HostArray:
     values = np.asarray(given)
     if values.shape != shape:
         raise ShapeError(f"{name} has shape {values.shape}, but the last explore() needs {shape}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import bind
@@ -80,7 +79,7 @@ class ActorCritic(Network):
     def act(self, observations: A, *, noise: A | None = None) -> Sample[A]:
         """A draw, and its log-probability. `noise` is what the distribution's `sample` takes."""
 
-        def act(observations: Array, noise: Array) -> Sample[Any]:
+        def act(observations: Array, noise: Array) -> Sample[Array]:
             policy = self._policy(observations)
             noise = self._noise(policy[0], uniform=self._discrete) if noise is None else noise
             actions = self.engine.stop_gradient(policy.sample(noise))
@@ -144,11 +143,11 @@ class ActorCritic(Network):
     def _value(self, observations: Array) -> Array:
         return outputs.one_per_row("critic", self.critic(observations), observations)
 
-    def _evaluate(self, observations: Array, actions: Array) -> Evaluation[Any]:
+    def _evaluate(self, observations: Array, actions: Array) -> Evaluation[Array]:
         policy = self._policy(observations)
         return Evaluation(policy.log_prob(actions), policy.entropy(), self._value(observations))
 
-    def _ppo_step(self, config: dict[str, Any], **batch: Array) -> dict[str, Any]:
+    def _ppo_step(self, config: dict[str, Array], **batch: Array) -> dict[str, Array]:
         xp, runtime, batch = self.engine.xp, self._runtime, self._runtime.split(batch)
         if runtime.ranks.size == 1:
             loss, grad_norm = self._minimize(
@@ -167,7 +166,7 @@ class ActorCritic(Network):
         totals = runtime.total(xp.stack(list(loss.metrics.values())) * share + 0 * grad_norm)
         return {"grad_norm": grad_norm, **dict(zip(loss.metrics, totals, strict=True))}
 
-    def _loss(self, config: dict[str, Any], mask: Array, **batch: Array) -> Loss[Array]:
+    def _loss(self, config: dict[str, Array], mask: Array, **batch: Array) -> Loss[Array]:
         actions, values = batch["actions"], self._value(batch["observations"])
         own = self._policy(batch["observations"])
         usual = mask is None and self._policy_loss is None and self._value_loss is None
@@ -199,7 +198,11 @@ class ActorCritic(Network):
         return Loss(total, {k: x for k, x in metrics.items() if k not in ("count", "value_count")})
 
     def _fused(
-        self, policy: Categorical[Array], values: Array, config: dict[str, Any], batch: Any
+        self,
+        policy: Categorical[Array],
+        values: Array,
+        config: dict[str, Array],
+        batch: dict[str, Array],
     ) -> Loss[Array] | None:
         """The same from a kernel, which gives the gradients too. It has no second derivative."""
         fixed = (batch[name] for name in ("old_log_probs", "advantages", "returns", "old_values"))

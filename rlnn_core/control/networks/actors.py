@@ -7,7 +7,6 @@ actor even when the observations are `TensorData`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import A, Array
@@ -96,14 +95,14 @@ class StochasticPolicy(_Actor):
     def _mode(self, observations: Array) -> Array:
         return self._policy(observations).mode()
 
-    def _sample(self, observations: Array, noise: Array) -> Sample[Any]:
+    def _sample(self, observations: Array, noise: Array) -> Sample[Array]:
         policy = self._policy(observations)
         actions, log_probs, _ = policy.sample(self._noise(policy.mean) if noise is None else noise)
         return Sample(actions, log_probs)
 
     def _actor_step(
         self, critic: ContinuousQFunction, observations: Array, alpha: Array, noise: Array
-    ) -> dict[str, Any]:
+    ) -> dict[str, Array]:
         def loss_fn(network: StochasticPolicy) -> Loss[Array]:
             actions, log_probs = network._sample(observations, noise)
             first, second = critic.twin_q_values(observations, actions)
@@ -158,7 +157,7 @@ class DeterministicPolicy(_Actor):
         unbounded = outputs.rows("actor", self.actor(observations), observations)
         return self._max_action * self.engine.xp.tanh(unbounded)
 
-    def _actor_step(self, critic: ContinuousQFunction, observations: Array) -> dict[str, Any]:
+    def _actor_step(self, critic: ContinuousQFunction, observations: Array) -> dict[str, Array]:
         def loss_fn(network: DeterministicPolicy) -> Loss[Array]:
             return Loss(
                 self._actor_loss(critic.q_value(observations, network._act(observations))), {}

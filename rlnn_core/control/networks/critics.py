@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from rlnn_core.arguments.call import Call
@@ -92,7 +90,7 @@ class QFunction(_Critic):
 
     def _td_step(
         self, observations: Array, actions: Array, targets: Array, weights: Array
-    ) -> TDStep[Any]:
+    ) -> TDStep[Array]:
         def loss_fn(network: QFunction) -> Loss[Array]:
             values = network._at(observations, actions)
             return Loss(self._regress(values, targets, weights), {"errors": values - targets})
@@ -156,11 +154,11 @@ class ContinuousQFunction(_Critic):
         outputs.require_actions(actions, observations)
         return outputs.one_per_row("q1", self.q1(observations, actions), observations)
 
-    def _both(self, observations: Array, actions: Array) -> tuple[Any, Any]:
+    def _both(self, observations: Array, actions: Array) -> tuple[Array, Array]:
         first = self._first(observations, actions)
         return first, outputs.one_per_row("q2", self.q2(observations, actions), observations)
 
-    def _critic_step(self, observations: Array, actions: Array, targets: Array) -> dict[str, Any]:
+    def _critic_step(self, observations: Array, actions: Array, targets: Array) -> dict[str, Array]:
         def loss_fn(network: ContinuousQFunction) -> Loss[Array]:
             first, second = (
                 self._regress(q, targets) for q in network._both(observations, actions)

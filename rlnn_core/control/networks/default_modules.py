@@ -1,7 +1,6 @@
 """The modules that a learner trains: rlnn's own, made to fit the spaces, or else the user's."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -12,12 +11,13 @@ from rlnn_core.control.envs.spaces import ObservationEncoder
 from rlnn_core.errors import ArgumentValueError, EnvError, RlnnError, ShapeError
 from rlnn_core.nn.cnn import CNN, SMALLEST_SIDE, Stem
 from rlnn_core.nn.mlp import MLP
+from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.runtime.contract import Module, Runtime
 
 _PROBE_ROWS = 3
 
 
-def wants_images(network: str, space: Space[Any]) -> bool:
+def wants_images(network: str, space: Space[object]) -> bool:
     shape = space.shape if isinstance(space, Box) else ()
     fits = len(shape) == 3 and min(shape[1], max(shape[0], shape[2])) >= SMALLEST_SIDE
     if network == "cnn" and not fits:
@@ -46,14 +46,15 @@ class Modules:
         *,
         extra_inputs: int = 0,
         gain: float = 1.0,
-        head: Callable[[Any], Any] = lambda body: body,
+        head: type[CategoricalPolicy | GaussianPolicy] | None = None,
     ) -> Module:
         if given is not None:
             return given
         stem = Stem.fitting(self._shape) if len(self._shape) == 3 else None
         inputs = (self._shape[0] if stem is None else stem.features) + extra_inputs
         layers = MLP((inputs, *self._config.hidden, outputs), self._config.activation, gain)
-        definition = head(layers if stem is None else CNN(stem, layers))
+        body = layers if stem is None else CNN(stem, layers)
+        definition = body if head is None else head(body)
         return self._runtime.module(definition, definition.init(self._rng))
 
     def probe(self, name: str, read: Callable[..., Array], *row: int, actions: int = 0) -> None:

@@ -108,17 +108,17 @@ class Network(Bound):
         """This network, computing with its target copies."""
         return self._with({name: vars(self)[f"target_{name}"] for name in self._trainable.trained})
 
-    def _run(self, fn: Callable[..., R], **arguments: Any) -> R:
+    def _run(self, fn: Callable[..., R], **arguments: object) -> R:
         if self._is_view:
             return fn(**arguments)
         return super()._run(lambda **arrays: fn(**self._entering(arrays)), **arguments)
 
-    def _train(self, rule: Callable[..., R], *others: object, **arguments: Any) -> R:
+    def _train(self, rule: Callable[..., R], *others: object, **arguments: object) -> R:
         """`rule(self, *others, **arguments)`, which may change this network's weights."""
         if self._is_view:
             return rule(self, *others, **arguments)
 
-        def step(**arrays: Any) -> R:
+        def step(**arrays: object) -> R:
             for name, leaf in named_leaves(arrays):
                 if self.engine.owns(leaf) and not self.engine.is_concrete(leaf):
                     raise TracingError(
@@ -169,12 +169,12 @@ class Network(Bound):
         )
         return self._runtime.asarray(draw)
 
-    def _constant(self, leaf: Any) -> Any:
+    def _constant(self, leaf: object) -> object:
         if isinstance(leaf, float):
             return self._runtime.asarray(np.array(leaf, "f"))
         return leaf if leaf is None else self.engine.stop_gradient(leaf)
 
-    def _entering(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _entering(self, arguments: dict[str, Array]) -> dict[str, Array]:
         """Checks what a module would take on trust, and moves host data to its device."""
         engine = self.engine
         for name, x in arguments.items():
@@ -190,10 +190,10 @@ class Network(Bound):
             raise ShapeError(f"observations must be [batch, ...], got shape {shape}")
         if not SWITCH.from_host:
             return arguments
-        placed: dict[str, Any] = map_leaves(self._from_host, arguments)
+        placed: dict[str, Array] = map_leaves(self._from_host, arguments)
         return placed
 
-    def _from_host(self, leaf: Any) -> Any:
+    def _from_host(self, leaf: object) -> object:
         if not self.engine.owns(leaf):
             return leaf
         values = self.engine.to_numpy(leaf)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from rlnn_core.arrays import Array
 from rlnn_core.errors import ArgumentTypeError, ShapeError
 from rlnn_core.maths.distributions import Categorical, Gaussian
@@ -24,13 +22,13 @@ def rows(name: str, output: Array, observations: Array) -> Array:
     return output
 
 
-def categorical(output: Any, observations: Array) -> Categorical[Array]:
+def categorical(output: Array, observations: Array) -> Categorical[Array]:
     """From logits, or a `Categorical`."""
     logits = output.logits if isinstance(output, Categorical) else output
     return Categorical(rows("actor", logits, observations))
 
 
-def gaussian(output: Any, observations: Array) -> Gaussian[Array]:
+def gaussian(output: Array, observations: Array) -> Gaussian[Array]:
     """From (mean, log_std), a `Gaussian`, or one array with the two side by side."""
     if isinstance(output, (tuple, list)) and len(output) == 2:
         mean, log_std = rows("actor", output[0], observations), output[1]
@@ -52,7 +50,7 @@ def require_actions(actions: Array, observations: Array) -> None:
         )
 
 
-def _shape(name: str, output: Any) -> tuple[int, ...]:
+def _shape(name: str, output: Array) -> tuple[int, ...]:
     if not hasattr(output, "shape"):
         raise ArgumentTypeError(f"{name} must return an array, got {type(output).__name__}")
     return tuple(output.shape)

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 from rlnn_core.errors import DataError, suggestion
 from rlnn_core.language.data.tables import Row, Source, plain_name, rows_of
@@ -33,7 +33,7 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 class Example(NamedTuple):
     prompt: Prompt
     answer: str | None
-    columns: dict[str, Any]
+    columns: dict[str, object]
     """The whole row, for reward functions."""
     place: str
 
@@ -69,8 +69,14 @@ def read_examples(
     return examples
 
 
-def report(examples: Sequence[Any], what: str) -> None:
-    """Warn of some rows, each of which has a `place`."""
+class Placed(Protocol):
+    @property
+    def place(self) -> str:
+        """A row's file and line."""
+
+
+def report(examples: Sequence[Placed], what: str) -> None:
+    """Warn of some rows."""
     if examples:
         places = "; ".join(example.place for example in examples[:_PLACES_SHOWN])
         more = "; …" * (len(examples) > _PLACES_SHOWN)
@@ -118,7 +124,7 @@ def _prompt(row: Row, column: str) -> Prompt:
     return _encodable(row, value)
 
 
-def _parsed_chat(row: Row, column: str, text: str) -> Any:
+def _parsed_chat(row: Row, column: str, text: str) -> object:
     """A CSV holds a chat as JSON, or as Python if pandas wrote it."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -126,7 +132,7 @@ def _parsed_chat(row: Row, column: str, text: str) -> Any:
     raise DataError(f"{row.place}: {column} starts as a list of messages, but is not one")
 
 
-def _message(row: Row, column: str, message: Any) -> dict[str, str]:
+def _message(row: Row, column: str, message: object) -> dict[str, str]:
     fields = {plain_name(k): x for k, x in message.items()} if isinstance(message, dict) else {}
     role, content = (
         fields.get("role", fields.get("from")),

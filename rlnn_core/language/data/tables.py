@@ -4,14 +4,14 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from rlnn_core.errors import DataError, require_extra
 
-Source: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, Any]]
+Source: TypeAlias = str | PathLike[str] | Iterable[Mapping[str, object]]
 """A file, or its rows."""
 
 MAX_FILE_BYTES = 2**30
@@ -97,7 +97,7 @@ def _decoded(path: Path, content: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _of_json(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _of_json(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tuple[str, object]]:
     """One array of rows, rows one after another, or one object that holds rows or columns."""
     body = text.rstrip()
     start = len(body) - len(body.lstrip())
@@ -112,7 +112,7 @@ def _of_json(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tupl
         yield place, value
 
 
-def _json_values(path: Path, text: str, position: int) -> Iterator[tuple[str, int, Any]]:
+def _json_values(path: Path, text: str, position: int) -> Iterator[tuple[str, int, object]]:
     decoder, line, counted = json.JSONDecoder(), 1, 0
     while (position := _BETWEEN_VALUES.match(text, position).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, position), position
@@ -126,7 +126,7 @@ def _json_values(path: Path, text: str, position: int) -> Iterator[tuple[str, in
         yield f"{path}, line {line}", position - counted, value
 
 
-def _held_rows(document: Any, landmarks: Collection[str]) -> list[Any] | None:
+def _held_rows(document: object, landmarks: Collection[str]) -> Sequence[object] | None:
     """The rows of `{"data": [rows]}`, or of `{column: [values]}`. None if it is one row itself."""
     if not isinstance(document, dict):
         return None
@@ -143,13 +143,13 @@ def _held_rows(document: Any, landmarks: Collection[str]) -> list[Any] | None:
     return None
 
 
-def _numbered(path: Path, rows: list[Any]) -> Iterator[tuple[str, Any]]:
+def _numbered(path: Path, rows: Sequence[object]) -> Iterator[tuple[str, object]]:
     for number, row in enumerate(rows, 1):
         _require_row_size(f"{path}, row {number}", len(str(row)))
         yield f"{path}, row {number}", row
 
 
-def _of_parquet(path: Path) -> Iterator[tuple[str, Any]]:
+def _of_parquet(path: Path) -> Iterator[tuple[str, object]]:
     require_extra("llm", "pyarrow")
     from pyarrow import ArrowException, parquet
 
@@ -163,7 +163,7 @@ def _of_parquet(path: Path) -> Iterator[tuple[str, Any]]:
     return _numbered(path, rows)
 
 
-def _of_csv(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _of_csv(path: Path, text: str, landmarks: Collection[str]) -> Iterator[tuple[str, object]]:
     usual_limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         delimiter, above = _find_header(text, landmarks)
@@ -187,7 +187,7 @@ def _find_header(text: str, landmarks: Collection[str]) -> tuple[str, int]:
 
 def _csv_rows(
     path: Path, text: str, delimiter: str, above: int, landmarks: Collection[str]
-) -> Iterator[tuple[str, Any]]:
+) -> Iterator[tuple[str, object]]:
     lines = io.StringIO(text.split("\n", above)[-1])
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []

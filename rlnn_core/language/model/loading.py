@@ -4,14 +4,14 @@ import logging
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from rlnn_core.arrays import Array
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ConfigError, ModelError, RlnnError
 from rlnn_core.language.model.folder import is_quantized, read_config
-from rlnn_core.language.model.packing import completion_hidden, pack
+from rlnn_core.language.model.packing import Packed, completion_hidden, pack
 from rlnn_core.language.protocols import HasPlainLogits, LoadOptions
 from rlnn_core.runtime.contract import Module, Runtime
 
@@ -64,7 +64,7 @@ def _require_plain_results(runtime: Runtime, model: Module, *, loosely: bool) ->
     """A library has hundreds of architectures, and some cap their logits or keep other state."""
     prompts, completions = [(3, 4), (5, 6, 7, 8)], [[9, 10, 11], [12, 13, 14]]
 
-    def both(model: Module, packed: Any, whole: Any) -> tuple[Any, Any]:
+    def both(model: Module, packed: Packed, whole: Array) -> tuple[Array, Array]:
         weight, bias = model.head()
         hidden = completion_hidden(runtime.engine, model, packed)[0]
         ours = runtime.engine.xp.astype(hidden, weight.dtype) @ weight.T

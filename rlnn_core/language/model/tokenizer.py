@@ -28,7 +28,7 @@ class HubTokenizer:
         self._inner = load_tokenizer(folder)
         self._system = config.system_prompt
         self._wraps = config.use_chat_template and bool(self._inner.chat_template)
-        stops: list[Any] = [self._inner.eos_token_id]
+        stops: list[int | None] = [self._inner.eos_token_id]
         for path in (folder / "config.json", folder / "generation_config.json"):
             named = read_json(path).get("eos_token_id") if path.exists() else None
             stops += named if isinstance(named, list) else [named]

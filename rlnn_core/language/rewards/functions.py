@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, SupportsFloat, TypeAlias
 
 import numpy as np
 
@@ -50,14 +50,14 @@ class OwnReward:
             scores = self._call(samples, state)
         except Exception as error:
             raise self._blame(samples, state, error) from error
-        if not hasattr(scores, "__len__") or isinstance(scores, str) or len(scores) != len(samples):
+        if isinstance(scores, str) or not hasattr(scores, "__len__") or len(scores) != len(samples):
             raise RewardError(
                 f"reward {self._name} must return {len(samples)} scores, got {scores!r:.80}"
             )
         return [_as_score(self._name, x, each) for x, each in zip(scores, samples, strict=True)]
 
     def _call(self, samples: Sequence[Sample], state: TrainerState) -> Any:
-        offered: dict[str, Any] = {
+        offered: dict[str, object] = {
             name: [each.example.columns.get(name) for each in samples] for name in self._columns
         }
         if self._has_answers:
@@ -98,12 +98,12 @@ def _parameters(function: RewardFunction) -> list[inspect.Parameter]:
         return []
 
 
-def _in_prompts_form(sample: Sample) -> Any:
+def _in_prompts_form(sample: Sample) -> str | list[dict[str, str]]:
     is_chat = isinstance(sample.example.prompt, list)
     return [{"role": "assistant", "content": sample.text}] if is_chat else sample.text
 
 
-def _as_score(name: str, score: Any, sample: Sample) -> float:
+def _as_score(name: str, score: SupportsFloat | str | None, sample: Sample) -> float:
     try:
         value = math.nan if score is None else math.inf if isinstance(score, str) else float(score)
     except (TypeError, ValueError, OverflowError):

@@ -135,7 +135,7 @@ def _suited_to(examples: Sequence[Example]) -> str:
     return "numeric" if 2 * numbers > len(given) else "exact_match"
 
 
-def _find(reference: Any) -> RewardFunction:
+def _find(reference: object) -> RewardFunction:
     if not isinstance(reference, str) or ":" not in reference:
         hint = suggestion(str(reference), (*_BUILT_IN, "module:function"))
         raise ConfigError(f"rewards cannot hold {reference!r}; {hint}")
