@@ -8,6 +8,7 @@ from small_memory import recall, rows
 
 import rlnn_torch
 from rlnn_core import ConfigError, ModelError, MRLStage, RewardMode
+from rlnn_core.memory_rl import decoders
 from rlnn_core.memory_rl.collection import scoring
 from rlnn_core.memory_rl.curriculum import Curriculum
 from rlnn_core.memory_rl.freezing import Phase, actor_rates, phase_at
@@ -77,6 +78,21 @@ def test_every_backend_takes_the_same_epoch_and_goes_on_from_another(rl, tmp_pat
     assert ours == pytest.approx(theirs, rel=0 if exact else 1e-3, abs=0 if exact else 1e-5)
     for name, x in leader.weights().items():
         np.testing.assert_allclose(follower.weights()[name], x, atol=0 if exact else 2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("model", [{}, {"num_layers": 2, "num_experts": 2}])
+def test_the_kv_cache_samples_what_decoding_each_longer_text_does(model, monkeypatch):
+    settings = {"model": model, "max_new_tokens": 6}
+    cached = episodes_of(make(settings))
+    monkeypatch.setattr(decoders, "CachedMemoryModel", type("Never", (), {}))
+    plain = episodes_of(make(settings))
+    pairs = [
+        x for a, b in zip(cached, plain, strict=True) for x in zip(a.steps, b.steps, strict=True)
+    ]
+    assert max(ours.answers.own.mask.sum(axis=1).max() for ours, _ in pairs) > 3
+    for ours, theirs in pairs:
+        np.testing.assert_array_equal(ours.answers.own.ids, theirs.answers.own.ids)
+        np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=1e-5)
 
 
 def test_returns_stop_at_each_episodes_end_and_keep_the_last():

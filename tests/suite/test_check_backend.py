@@ -147,7 +147,7 @@ def test_a_fourth_backend_from_wheels_outside_the_checkout(tmp_path):
         )
 
     conformed = run(site / "bin/rlnn", "conform", "autograd", "--workers", "1")
-    assert "OK; level reached: gradients" in conformed.stdout, conformed.stdout + conformed.stderr
+    assert "OK; level reached: training" in conformed.stdout, conformed.stdout + conformed.stderr
     assert conformed.returncode == 0
     tested = run("-m", "pytest", "-q", "test_mine.py")
     assert (tested.returncode, " passed" in tested.stdout) == (0, True), tested.stdout
