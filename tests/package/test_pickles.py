@@ -37,7 +37,7 @@ def test_the_releases_networks_compute_and_train_as_todays():
     torch.testing.assert_close(loaded["mlp"](x), today["mlp"](x))
     before = loaded["QFunction"].weights()
     for networks in (loaded, today):
-        networks["QFunction"].update(x, actions, ones)
+        networks["QFunction"].td_step(x, actions, ones)
     after, wanted = loaded["QFunction"].weights(), today["QFunction"].weights()
     assert any((after[name] != before[name]).any() for name in after)
     for name in wanted:

@@ -195,6 +195,8 @@ def test_the_namespace_check_knows_every_name_in_use():
     sources = [path.read_text() for path in (ROOT / "rlnn_core").rglob("*.py")]
     used = {name for source in sources for name in re.findall(r"\bxp\.(\w+)", source)}
     assert used - {"bfloat16"} == set(namespace.NAMES)
+    listed = (ROOT / "docs/new-backend.md").read_text().partition("`xp` needs\n\n")[2]
+    assert re.findall(r"`(\w+)`", listed.partition("\n\n")[0]) == list(namespace.NAMES)
 
 
 def test_one_broken_member_is_one_finding():
