@@ -4,7 +4,6 @@ The caches are named in the environment, so that every worker and subprocess use
 """
 
 import gc
-import hashlib
 import os
 import shutil
 import subprocess
@@ -17,14 +16,6 @@ import pytest
 
 ROOT = Path(__file__).parent
 CACHE = Path(os.environ.get("RLNN_TEST_CACHE") or ROOT / ".cache").resolve()
-
-
-def numba_cache():
-    """numba notices a change to a kernel's own file, but not to the helpers that it inlines."""
-    sources = b"".join(
-        x.read_bytes() for x in sorted(ROOT.glob("rlnn_core/engine/cpu_kernels/*.py"))
-    )
-    return CACHE / "numba" / hashlib.sha256(sources).hexdigest()[:16]
 
 
 def mlx_cache():
@@ -48,7 +39,7 @@ def pytest_configure(config):
     variables = {
         "JAX_COMPILATION_CACHE_DIR": CACHE / "xla",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
-        "NUMBA_CACHE_DIR": numba_cache(),
+        "NUMBA_CACHE_DIR": CACHE / "numba",
         "TORCHINDUCTOR_CACHE_DIR": CACHE / "inductor",
         "TRITON_CACHE_DIR": CACHE / "triton",
         "MYPY_CACHE_DIR": CACHE / "mypy",

@@ -1,11 +1,12 @@
 """A handler for XLA's foreign function interface. Offsets are in words of its `c_api.h`."""
 
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 
-from rlnn_core.engine.cpu_kernels.compiling import helper
+from rlnn_core.engine.cpu_kernels.compiling import helper, kept_on_disk
 from rlnn_core.engine.cpu_kernels.elementwise import pointer
 from rlnn_core.engine.cpu_kernels.scans import gae_into, gae_step_by_step
 
@@ -53,7 +54,4 @@ def _gae(frame: int) -> int:
     return 0
 
 
-try:
-    GAE = _cfunc("int64(int64)", cache=True, error_model="numpy")(_gae)
-except (RuntimeError, OSError):  # A read-only install with nowhere to keep the cache.
-    GAE = _cfunc("int64(int64)", error_model="numpy")(_gae)
+GAE = kept_on_disk(partial(_cfunc, "int64(int64)", error_model="numpy"), _gae)

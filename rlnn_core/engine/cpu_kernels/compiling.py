@@ -1,13 +1,17 @@
 """Compiling a kernel with numba, once for each set of dtypes, and keeping it on disk."""
 
+import hashlib
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeAlias
+from functools import cache, partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeAlias, TypeVar
 
 import numba
 import numpy as np
 from numba import extending
 
+T = TypeVar("T")
 Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 intrinsic: Decorator = extending.intrinsic
@@ -24,6 +28,24 @@ FLAGS = frozenset(np.dtype(x) for x in ("?", "f", "d", "i4", "i8"))
 _KEPT: list[Any] = []
 """An entry point's code lives only as long as its dispatcher."""
 
+_SOURCES = sorted(Path(__file__).parent.glob("[a-z]*.py"))
+_DIGEST = hashlib.sha256(b"".join(x.read_bytes() for x in _SOURCES)).hexdigest()[:16]
+"""Taken on import, so that it describes the code in memory even if the files change later."""
+
+
+def kept_on_disk(jit: Callable[..., Callable[..., T]], kernel: Callable[..., object]) -> T:
+    """`jit(cache=True)(kernel)`, compiled afresh after a change to any file in this folder.
+
+    numba notices a change to the kernel's own file, but not to the helpers that it inlines. It
+    files code under the kernel's name, so the name gains a digest of them all.
+    """
+    renamed = FunctionType(kernel.__code__, kernel.__globals__)
+    renamed.__qualname__ = f"{kernel.__qualname__}_{_DIGEST}"
+    try:
+        return jit(cache=True)(renamed)
+    except (RuntimeError, OSError):  # A read-only install with nowhere to keep the cache.
+        return jit(cache=False)(kernel)
+
 
 @cache
 def compiled(kernel: Callable[..., Any], layout: str, *dtypes: np.dtype[Any]) -> Callable[..., Any]:
@@ -39,11 +61,7 @@ def compiled(kernel: Callable[..., Any], layout: str, *dtypes: np.dtype[Any]) ->
         numba.types.Array(next(inputs), 1, "C", readonly=True) if kind == "i" else plain[kind]
         for kind in layout
     )
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        made = _njit([signature], cache=True, **options)(kernel)
-    except (RuntimeError, OSError):  # A read-only install with nowhere to keep the cache.
-        made = _njit([signature], **options)(kernel)
+    made = kept_on_disk(partial(_njit, [signature], nogil=True, error_model="numpy"), kernel)
     entry: Callable[..., Any] = made.overloads[signature].entry_point
     _KEPT.append(made)
     return entry
