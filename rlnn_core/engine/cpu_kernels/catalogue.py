@@ -1,13 +1,13 @@
 """Each fused kernel, under the name of its function. Importing this loads numba."""
 
 from collections.abc import Callable
-from typing import Any
 
+from rlnn_core.arrays import HostArray
 from rlnn_core.engine.cpu_kernels import choices, estimators, groups, ppo_loss, scans
 
 reverse_scan, gae_at_addresses = scans.reverse_scan, scans.gae_at_addresses
 
-FUSED: dict[str, Callable[..., Any]] = {
+FUSED: dict[str, Callable[..., tuple[HostArray, ...] | None]] = {
     "gae": scans.gae,
     "masked_gae": estimators.masked_gae,
     "vtrace": estimators.vtrace,

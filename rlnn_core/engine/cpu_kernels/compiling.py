@@ -1,31 +1,45 @@
 """Compiling a kernel with numba, once for each set of dtypes, and keeping it on disk."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from types import FunctionType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numba
 import numpy as np
-from numba import extending
+from llvmlite import ir
+from numba import extending, types
 
 T = TypeVar("T")
-Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+Real: TypeAlias = np.floating[Any]
+"""A number of the kernel's float dtype."""
+Kernel: TypeAlias = Callable[..., bool | None]
+"""It writes to its outputs, and returns False if they are not to be used."""
 
-intrinsic: Decorator = extending.intrinsic
-_register: Any = extending.register_jitable
-_njit: Callable[..., Any] = numba.njit
-helper: Decorator = _register(error_model="numpy", forceinline=True)
-summing: Decorator = _register(error_model="numpy", fastmath={"reassoc"})
+
+class Context(Protocol):
+    """All that rlnn asks of the context that numba gives an intrinsic."""
+
+    def get_value_type(self, kind: types.Type, /) -> ir.Type: ...
+
+
+Values: TypeAlias = Sequence[ir.Value]
+Typed: TypeAlias = tuple[object, Callable[[Context, ir.IRBuilder, Any, Values], ir.Value]]
+"""What an intrinsic returns: its signature, and the function that emits its code."""
+
+intrinsic: Callable[[Callable[..., Typed]], Callable[..., Any]] = extending.intrinsic
+_njit: Callable[..., Callable[[Kernel], Kernel]] = numba.njit
+helper = extending.register_jitable(error_model="numpy", forceinline=True)
+summing = extending.register_jitable(error_model="numpy", fastmath={"reassoc"})
 """A helper whose sums may be reordered, and so vectorised."""
 
 index = np.uint64
 FLOAT32, FLOAT64 = np.dtype("f"), np.dtype("d")
 FLAGS = frozenset(np.dtype(x) for x in ("?", "f", "d", "i4", "i8"))
 
-_KEPT: list[Any] = []
+_KEPT: list[Kernel] = []
 """An entry point's code lives only as long as its dispatcher."""
 
 _SOURCES = sorted(Path(__file__).parent.glob("[a-z]*.py"))
@@ -48,20 +62,28 @@ def kept_on_disk(jit: Callable[..., Callable[..., T]], kernel: Callable[..., obj
 
 
 @cache
-def compiled(kernel: Callable[..., Any], layout: str, *dtypes: np.dtype[Any]) -> Callable[..., Any]:
+def compiled(kernel: Kernel, layout: str, *dtypes: np.dtype[Any]) -> Kernel:
     """`layout` has a letter for each argument. The call itself checks no types.
 
     `i` is a flat input, whose dtype is the next of `dtypes`. `o` is a flat output and `x` a number,
     both of the first dtype. `n` is a whole number and `p` an address.
     """
     real, inputs = numba.from_dtype(dtypes[0]), map(numba.from_dtype, dtypes)
-    plain = {"o": numba.types.Array(real, 1, "C"), "x": real, "n": numba.int64, "p": numba.uintp}
+    plain = {"o": types.Array(real, 1, "C"), "x": real, "n": numba.int64, "p": numba.uintp}
     signature = tuple(
         # As read-only, so that those arrays and writable ones share their code.
-        numba.types.Array(next(inputs), 1, "C", readonly=True) if kind == "i" else plain[kind]
+        types.Array(next(inputs), 1, "C", readonly=True) if kind == "i" else plain[kind]
         for kind in layout
     )
     made = kept_on_disk(partial(_njit, [signature], nogil=True, error_model="numpy"), kernel)
-    entry: Callable[..., Any] = made.overloads[signature].entry_point
     _KEPT.append(made)
+    return _entry_point(made, signature) or made
+
+
+def _entry_point(dispatcher: Any, signature: tuple[types.Type, ...]) -> Kernel | None:
+    """The code behind a dispatcher, which is quicker to call. numba does not promise to show it."""
+    try:
+        entry: Kernel = dispatcher.overloads[signature].entry_point
+    except (AttributeError, LookupError, TypeError):
+        return None
     return entry

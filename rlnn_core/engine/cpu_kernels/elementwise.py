@@ -1,13 +1,13 @@
 """Functions of one number, written so that a loop over them vectorises."""
 
 import math
-from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import ir
+from numba import types
 
-from rlnn_core.engine.cpu_kernels.compiling import helper, intrinsic
+from rlnn_core.engine.cpu_kernels.compiling import Context, Real, Typed, Values, helper, intrinsic
 
 _f = np.float32
 _LOG2_E, _LN2_HIGH, _LN2_LOW = _f(1 / math.log(2)), _f(0.693359375), _f(math.log(2) - 0.693359375)
@@ -15,8 +15,10 @@ _TAYLOR = tuple(_f(1 / math.factorial(n)) for n in range(7, 1, -1))
 
 
 @intrinsic
-def _power_of_two(context: Any, exponent: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _power_of_two(context: object, exponent: types.Type) -> Typed:
+    def generate(
+        context: Context, builder: ir.IRBuilder, signature: object, arguments: Values
+    ) -> ir.Value:
         word = ir.IntType(32)
         biased = builder.add(builder.fptosi(arguments[0], word), word(127))
         return builder.bitcast(builder.shl(biased, word(23)), ir.FloatType())
@@ -25,35 +27,39 @@ def _power_of_two(context: Any, exponent: Any) -> Any:
 
 
 @helper
-def exp(x: Any) -> Any:
+def exp(x: np.float32) -> np.float32:
     """For a float32 within ±80."""
     halvings = np.floor(x * _LOG2_E + _f(0.5))
     rest = x - halvings * _LN2_HIGH - halvings * _LN2_LOW
     series = _TAYLOR[0] * rest + _TAYLOR[1]
     series = ((series * rest + _TAYLOR[2]) * rest + _TAYLOR[3]) * rest + _TAYLOR[4]
-    return _power_of_two(halvings) * (_f(1) + (rest + rest * rest * (series * rest + _TAYLOR[5])))
+    near: np.float32 = _f(1) + (rest + rest * rest * (series * rest + _TAYLOR[5]))
+    scale: np.float32 = _power_of_two(halvings)
+    return scale * near
 
 
 @helper
-def clip(x: Any, low: Any, high: Any) -> Any:
+def clip(x: Real, low: Real, high: Real) -> Real:
     """A NaN becomes `low`."""
     x = x if x > low else low
     return x if x < high else high
 
 
 @helper
-def is_stray(x: Any) -> Any:
+def is_stray(x: Real | float) -> bool:
     return x - x != 0
 
 
 @helper
-def is_no_flag(flag: Any) -> Any:
+def is_no_flag(flag: float) -> bool:
     return (flag != 0) & (flag != 1)
 
 
 @intrinsic
-def pointer(context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+def pointer(context: object, address: types.Type) -> Typed:
+    def generate(
+        context: Context, builder: ir.IRBuilder, signature: object, arguments: Values
+    ) -> ir.Value:
+        return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
-    return numba.types.voidptr(address), generate
+    return types.voidptr(address), generate

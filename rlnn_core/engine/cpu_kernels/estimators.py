@@ -1,11 +1,20 @@
 """GAE's relatives, in float32 and along the last axis."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.engine.cpu_kernels.compiling import FLAGS, FLOAT32, compiled, index, summing
+from rlnn_core.engine.cpu_kernels.compiling import (
+    FLAGS,
+    FLOAT32,
+    Kernel,
+    Real,
+    compiled,
+    index,
+    summing,
+)
 from rlnn_core.engine.cpu_kernels.elementwise import clip, exp, is_no_flag, is_stray
 from rlnn_core.engine.cpu_kernels.lanes import scan_tile
 from rlnn_core.engine.cpu_kernels.scans import TILE, cut_row_ends, pair_like, td_error
@@ -18,7 +27,7 @@ _LARGEST_SCALE = 1e15
 
 
 def masked_gae(
-    rewards: HostArray, values: HostArray, mask: HostArray, *settings: Any
+    rewards: HostArray, values: HostArray, mask: HostArray, *settings: float
 ) -> tuple[HostArray, HostArray] | None:
     """The settings are γ, λ, whether to whiten, and its ddof and ε."""
     outputs = _run(_masked_gae, "xxnnx", 2, (rewards, values), (mask,), settings)
@@ -45,7 +54,14 @@ def whiten(x: HostArray, ddof: int, eps: float) -> tuple[HostArray] | None:
     return None if outputs is None else (outputs,)
 
 
-def _run(kernel: Any, layout: str, count: int, reals: Any, flags: Any, settings: Any) -> Any:
+def _run(
+    kernel: Kernel,
+    layout: str,
+    count: int,
+    reals: Sequence[HostArray],
+    flags: Sequence[HostArray],
+    settings: Sequence[float],
+) -> HostArray | None:
     arrays, lead = (*reals, *flags), reals[0]
     if not (lead.ndim and lead.size and all(x.shape == lead.shape for x in arrays)):
         return None
@@ -61,11 +77,11 @@ def _masked_gae(
     rewards: HostArray,
     values: HostArray,
     mask: HostArray,
-    gamma: Any,
-    lam: Any,
+    gamma: Real,
+    lam: Real,
     whiten: int,
     ddof: int,
-    eps: Any,
+    eps: Real,
     length: int,
     outputs: HostArray,
 ) -> bool:
@@ -106,7 +122,7 @@ def _masked_gae(
 
 
 def _whiten_all(
-    x: HostArray, mask: HostArray, ddof: int, eps: Any, length: int, out: HostArray
+    x: HostArray, mask: HostArray, ddof: int, eps: Real, length: int, out: HostArray
 ) -> bool:
     for at in range(x.size):
         out[index(at)] = x[index(at)]
@@ -124,7 +140,7 @@ def _total(x: HostArray) -> float:
 
 
 @summing
-def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Any) -> Any:
+def _whiten(x: HostArray, mask: HostArray, mean: float, divisor: float, eps: Real) -> np.bool:
     """In place. Returns whether its squares stayed in range."""
     squares, high = 0.0, _f(mean)
     for first in range(0, x.size, TILE):
@@ -153,12 +169,12 @@ def _vtrace(
     log_ratios: HostArray,
     terminated: HostArray,
     truncated: HostArray,
-    gamma: Any,
-    lam: Any,
-    rho_max: Any,
-    c_max: Any,
-    pg_rho_max: Any,
-    bound: Any,
+    gamma: Real,
+    lam: Real,
+    rho_max: Real,
+    c_max: Real,
+    pg_rho_max: Real,
+    bound: Real,
     length: int,
     outputs: HostArray,
 ) -> bool:
@@ -198,7 +214,7 @@ def _n_step_returns(
     next_values: HostArray,
     terminated: HostArray,
     truncated: HostArray,
-    gamma: Any,
+    gamma: Real,
     n: int,
     length: int,
     returns: HostArray,

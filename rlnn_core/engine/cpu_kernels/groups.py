@@ -1,11 +1,9 @@
 """Group advantages, where each row is a group and every sample is scored."""
 
-from typing import Any
-
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.engine.cpu_kernels.compiling import FLOAT32, FLOAT64, compiled, helper, index
+from rlnn_core.engine.cpu_kernels.compiling import FLOAT32, FLOAT64, Real, compiled, helper, index
 from rlnn_core.engine.cpu_kernels.elementwise import is_stray
 
 _ROWS = 64
@@ -35,7 +33,7 @@ def _transposed(source: HostArray, first: int, rows: int, size: int, out: HostAr
 
 
 def _compare(
-    rewards: HostArray, size: int, gain: Any, scaled: int, divisor: Any, eps: Any, out: HostArray
+    rewards: HostArray, size: int, gain: Real, scaled: int, divisor: Real, eps: Real, out: HostArray
 ) -> bool:
     """A group is too short to vectorise, so a tile of groups is summed side by side."""
     real, bad = out.dtype.type, False

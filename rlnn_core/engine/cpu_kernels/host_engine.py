@@ -2,10 +2,10 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
@@ -24,7 +24,9 @@ def catalogue() -> ModuleType | None:
 def preload() -> None:
     """Have numba import all that it needs now, and not in the middle of training."""
     if catalogue() is not None:
-        import_module("numba.core.registry").cpu_target.target_context.refresh()
+        # This is internal to numba. Without it, the first kernel does the importing.
+        with suppress(ImportError, AttributeError):
+            import_module("numba.core.registry").cpu_target.target_context.refresh()
 
 
 class HostKernelEngine(BaseEngine):
@@ -48,14 +50,14 @@ class HostKernelEngine(BaseEngine):
         return self.adopt(kernels.reverse_scan(*views), x)
 
     def fused(
-        self, name: str, arrays: Sequence[Array], settings: Sequence[Any]
+        self, name: str, arrays: Sequence[Array], settings: Sequence[object]
     ) -> Sequence[Array] | None:
         views = self.host_views(arrays)
         outputs = None if views is None else self.on_host(name, views, settings)
         return outputs and [self.adopt(x, arrays[0]) for x in outputs]
 
     def on_host(
-        self, name: str, views: Sequence[HostArray], settings: Sequence[Any]
+        self, name: str, views: Sequence[HostArray], settings: Sequence[object]
     ) -> Sequence[HostArray] | None:
         kernel = None if (kernels := catalogue()) is None else kernels.FUSED.get(name)
         return None if kernel is None else kernel(*views, *settings)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.engine.cpu_kernels.compiling import FLOAT32, compiled
+from rlnn_core.engine.cpu_kernels.compiling import FLOAT32, Real, compiled
 from rlnn_core.engine.cpu_kernels.elementwise import clip, is_stray
 
 _TOTALS = 7
@@ -40,11 +40,11 @@ def _ppo_loss(
     returns: HostArray,
     old_values: HostArray,
     actions: HostArray,
-    clip_eps: Any,
-    value_clip_eps: Any,
-    value_coef: Any,
-    entropy_coef: Any,
-    bound: Any,
+    clip_eps: Real,
+    value_clip_eps: Real,
+    value_coef: Real,
+    entropy_coef: Real,
+    bound: Real,
     means: HostArray,
     for_logits: HostArray,
     for_values: HostArray,

@@ -2,13 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.engine.cpu_kernels.compiling import FLAGS, FLOAT32, FLOAT64, compiled, helper, index
+from rlnn_core.engine.cpu_kernels.compiling import (
+    FLAGS,
+    FLOAT32,
+    FLOAT64,
+    Kernel,
+    Real,
+    compiled,
+    helper,
+    index,
+)
 from rlnn_core.engine.cpu_kernels.elementwise import is_no_flag, is_stray, pointer
 from rlnn_core.engine.cpu_kernels.lanes import LANES, gae_block, scan_tile
 
@@ -68,13 +76,13 @@ def pair_like(x: HostArray) -> HostArray:
     return np.empty((2, *x.shape), x.dtype)
 
 
-def gae_at_addresses() -> Callable[..., bool]:
+def gae_at_addresses() -> Kernel:
     """`_gae_at_addresses`, compiled. It checks nothing: its caller vouches for the memory."""
     return compiled(_gae_at_addresses, "pppppppxxnn", FLOAT32)
 
 
 @helper
-def td_error(reward: Any, value: Any, next_value: Any, terminated: Any, gamma: Any) -> Any:
+def td_error(reward: Real, value: Real, next_value: Real, terminated: bool, gamma: Real) -> Real:
     bootstrapped = reward + gamma * next_value
     return (reward if terminated else bootstrapped) - value
 
@@ -104,7 +112,7 @@ def _scan_rows(x: HostArray, decay: HostArray, length: int, out: HostArray) -> N
 
 
 @helper
-def gae_into(arrays: Any, gamma: Any, trace: Any, length: int) -> bool:
+def gae_into(arrays: tuple[HostArray, ...], gamma: Real, trace: Real, length: int) -> bool:
     """Five flat inputs and two outputs. If it returns False, the outputs are not to be used."""
     rewards, values, next_values, terminated, truncated, advantages, returns = arrays
     zero, whole, bad = advantages.dtype.type(0), length - length % LANES, False
@@ -118,13 +126,13 @@ def gae_into(arrays: Any, gamma: Any, trace: Any, length: int) -> bool:
             returns[at] = later + values[at]
         for step in range(first + whole - LANES, first - 1, -LANES):
             later = gae_block(
-                rewards,
-                values,
-                next_values,
-                terminated,
-                truncated,
-                advantages,
-                returns,
+                rewards.ctypes,
+                values.ctypes,
+                next_values.ctypes,
+                terminated.ctypes,
+                truncated.ctypes,
+                advantages.ctypes,
+                returns.ctypes,
                 index(step),
                 gamma,
                 trace,
@@ -137,7 +145,7 @@ def gae_into(arrays: Any, gamma: Any, trace: Any, length: int) -> bool:
 
 
 @helper
-def gae_step_by_step(arrays: Any, gamma: Any, trace: Any, length: int) -> None:
+def gae_step_by_step(arrays: tuple[HostArray, ...], gamma: Real, trace: Real, length: int) -> None:
     """For a caller that cannot decline: here no NaN crosses an episode's end."""
     rewards, values, next_values, terminated, truncated, advantages, returns = arrays
     for at in range(rewards.size - 1, -1, -1):
@@ -153,12 +161,12 @@ def _gae_rows(
     next_values: HostArray,
     terminated: HostArray,
     truncated: HostArray,
-    gamma: Any,
-    trace: Any,
+    gamma: Real,
+    trace: Real,
     length: int,
     stride: int,
     outputs: HostArray,
-) -> Any:
+) -> bool:
     advantages, returns = outputs[: rewards.size], outputs[rewards.size :]
     arrays = rewards, values, next_values, terminated, truncated, advantages, returns
     return gae_into(arrays, gamma, trace, length)
@@ -170,8 +178,8 @@ def _gae_columns(
     next_values: HostArray,
     terminated: HostArray,
     truncated: HostArray,
-    gamma: Any,
-    trace: Any,
+    gamma: Real,
+    trace: Real,
     length: int,
     stride: int,
     outputs: HostArray,
@@ -213,11 +221,11 @@ def _gae_at_addresses(
     truncated: int,
     advantages: int,
     returns: int,
-    gamma: Any,
-    trace: Any,
+    gamma: Real,
+    trace: Real,
     length: int,
     size: int,
-) -> Any:
+) -> bool:
     """On contiguous float32 and bool memory of `size` elements."""
     arrays = (
         _array(pointer(rewards), size, np.float32),
