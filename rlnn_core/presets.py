@@ -47,7 +47,7 @@ class Preset:
         titles = (f"{each.name} {each.version}" for each in (self, other))
         return _table(("setting", *titles), sorted(rows))
 
-    def _flat(self) -> dict[str, Any]:
+    def _flat(self) -> dict[str, object]:
         return {
             f"{name}.{option}": value
             for name, options in self.settings.items()
@@ -69,7 +69,7 @@ def _table(header: tuple[str, ...], rows: list[tuple[str, ...]] | list[tuple[str
 
 def _policy(
     clip: RatioClip, reduce: str, kl_coef: float, kl_estimator: str, kl_cap: float | None = None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     kl = {"kl_coef": kl_coef, "kl_estimator": kl_estimator, "kl_cap": kl_cap}
     return {"surrogate": clip, "reduce": reduce, **kl}
 

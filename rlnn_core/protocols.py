@@ -1,8 +1,8 @@
 """The four roles that a learner lets its user fill."""
 
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
-from rlnn_core.arrays import A
+from rlnn_core.arrays import A, Array
 from rlnn_core.records import Estimate, Loss, Trajectory
 
 
@@ -42,5 +42,5 @@ class EntropyTuner(Protocol):
     def alpha(self) -> float:
         """The current weight."""
 
-    def update(self, log_probs: Any, target_entropy: float, /) -> float:
+    def update(self, log_probs: Array, target_entropy: float, /) -> float:
         """Take one step, and return the loss from before it."""

@@ -55,7 +55,7 @@ class Trajectory(_TrajectoryFields[A]):
     def __new__(
         cls,
         rewards: A,
-        *_rest: Any,
+        *_rest: object,
         values: A | None = None,
         next_values: A | None = None,
         terminated: A | None = None,
@@ -77,7 +77,7 @@ class Trajectory(_TrajectoryFields[A]):
         return tuple.__new__(cls, (rewards, *(_rest or rest)))
 
 
-def require_fields(trajectory: Trajectory[Any], fields: Iterable[str], user: str) -> None:
+def require_fields(trajectory: Trajectory[A], fields: Iterable[str], user: str) -> None:
     """Raise unless `trajectory` has all the `fields` that the estimator called `user` needs."""
     if not isinstance(trajectory, Trajectory):
         raise ArgumentTypeError(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from rlnn_core.arrays import HostArray
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine.registry import engine_of, load_backend
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, TracingError
 
@@ -35,7 +35,7 @@ class TensorData:
 
     def __init__(
         self,
-        data: Any,
+        data: object,
         shape: int | Sequence[int] | None = None,
         *,
         dtype: npt.DTypeLike = np.float32,
@@ -59,12 +59,12 @@ class TensorData:
         return wrap(np.ones(_sizes(shape), np.float32))
 
     @classmethod
-    def from_native(cls, array: Any) -> TensorData:
+    def from_native(cls, array: object) -> TensorData:
         """A copy of any backend's array that keeps its dtype. bfloat16 widens to float32."""
         source = _read(array)
         return cls(source, dtype=source.dtype)
 
-    def to_native(self, backend: str, *, device: Any = None) -> Any:
+    def to_native(self, backend: str, *, device: object = None) -> Array:
         """A copy as an array of `backend`, such as `"torch"`."""
         engine = load_backend(backend)
         array = engine.from_numpy(self._array)
@@ -99,7 +99,7 @@ class TensorData:
             raise ShapeError(f"only one value converts to a float, but the shape is {self.shape}")
         return float(self._array.item())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> HostArray:
         return np.array(self._array, dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -108,7 +108,7 @@ class TensorData:
     def __dlpack_device__(self) -> tuple[int, int]:
         return self._array.__dlpack_device__()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return TensorData.from_native, (self._array,)
 
     def __eq__(self, other: object) -> bool:
@@ -128,7 +128,7 @@ def wrap(array: HostArray) -> TensorData:
     return data
 
 
-def _read(data: Any) -> HostArray:
+def _read(data: object) -> HostArray:
     host = _on_host(data)
     try:
         array = np.asarray(host)
@@ -141,7 +141,7 @@ def _read(data: Any) -> HostArray:
     return array
 
 
-def _on_host(data: Any) -> Any:
+def _on_host(data: object) -> object:
     if isinstance(data, (list, tuple)):
         plain = not data or isinstance(data[0], (int, float))
         return data if plain else [_on_host(item) for item in data]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(fn: Callable[[Any], object], tree: object) -> Any:
     """`tree` with `fn` applied to everything that is not a tuple, list or dict."""
     if isinstance(tree, dict):
         return {key: map_leaves(fn, branch) for key, branch in tree.items()}
@@ -14,7 +14,7 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     return fn(tree)
 
 
-def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+def named_leaves(tree: object, name: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted path, such as `trajectory.rewards`."""
     if isinstance(tree, dict):
         branches = list(tree.items())

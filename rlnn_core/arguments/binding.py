@@ -23,7 +23,7 @@ class Bound:
 
     engine: ClassVar[BaseEngine]
 
-    def _run(self, fn: Callable[..., R], **arguments: Any) -> R:
+    def _run(self, fn: Callable[..., R], **arguments: object) -> R:
         return run_on(self.engine, fn, arguments)
 
     def _settings(self: Any) -> dict[str, Any]:
@@ -43,12 +43,12 @@ def _subclass(block: type, engine: BaseEngine) -> Any:
     return type(block.__name__, (block,), members)
 
 
-def run_on(engine: BaseEngine, fn: Callable[..., R], arguments: dict[str, Any]) -> R:
+def run_on(engine: BaseEngine, fn: Callable[..., R], arguments: dict[str, object]) -> R:
     """`fn(**arguments)` on `engine`. `TensorData` goes there and back, with its values checked."""
     if not is_host_data(engine, arguments):
         return fn(**arguments)
 
-    def to_host(leaf: Any) -> Any:
+    def to_host(leaf: object) -> object:
         return wrap(np.array(engine.to_numpy(leaf))) if engine.owns(leaf) else leaf
 
     with checking_values(from_host=True):
@@ -56,13 +56,13 @@ def run_on(engine: BaseEngine, fn: Callable[..., R], arguments: dict[str, Any]) 
     return result
 
 
-def to_native(engine: BaseEngine, tree: Any) -> Any:
+def to_native(engine: BaseEngine, tree: object) -> Any:
     return map_leaves(
         lambda leaf: engine.from_numpy(leaf.numpy()) if isinstance(leaf, TensorData) else leaf, tree
     )
 
 
-def is_host_data(engine: BaseEngine, arguments: dict[str, Any]) -> bool:
+def is_host_data(engine: BaseEngine, arguments: dict[str, object]) -> bool:
     """Whether the arrays are all `TensorData`. Otherwise they must all be `engine`'s own."""
     native = host = None
     for name, leaf in named_leaves(arguments):

@@ -1,21 +1,23 @@
 """The front door of every function: it finds the engine, then checks and prepares each argument."""
 
-from typing import Any, Generic, Literal, TypeAlias
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.value_checks import SWITCH, refuse
-from rlnn_core.arrays import A, Array, HostArray
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine, numpy_engine
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.engine.registry import engine_of
 from rlnn_core.errors import ArgumentTypeError, MixedBackendsError, ShapeError
 from rlnn_core.tensor_data import TensorData, wrap
 
+A_co = TypeVar("A_co", covariant=True)
 Allowed: TypeAlias = Literal["finite", "finite or -inf", "finite or NaN"]
 
 
-class Call(Generic[A]):
+class Call(Generic[A_co]):
     """The array arguments of one call, by name. An absent optional one is None.
 
     Each accessor returns its argument as a native array in at least float32, with the positions
@@ -25,8 +27,8 @@ class Call(Generic[A]):
     behind one wrapper would share its small allowance of recompilations.
     """
 
-    def __init__(self, **given: A | None) -> None:
-        arrays: dict[str, Any] = given
+    def __init__(self, **given: A_co | None) -> None:
+        arrays: dict[str, Array] = given
         self._arrays = arrays
         self._lead = lead = next(iter(arrays))
         self._host = isinstance(arrays[lead], TensorData)
@@ -34,7 +36,7 @@ class Call(Generic[A]):
         if engine is None:
             raise _not_an_array(lead, arrays[lead])
         self.engine: BaseEngine = engine
-        self.xp = engine.xp
+        self.xp: Namespace = engine.xp
         self._family = "TensorData" if self._host else engine.name
         for name, array in arrays.items():
             if array is not None and (self._host or not engine.owns(array)):
@@ -45,7 +47,7 @@ class Call(Generic[A]):
             SWITCH.on and all(engine.is_concrete(a) for a in arrays.values() if a is not None)
         )
 
-    def add(self, name: str, array: Any) -> None:
+    def add(self, name: str, array: object) -> None:
         """Take in one more array argument."""
         if self._host and isinstance(array, TensorData):
             array = array.numpy()
@@ -53,7 +55,7 @@ class Call(Generic[A]):
             raise self._foreign(name, array)
         self._arrays[name] = array
 
-    def result(self, array: Array) -> A:
+    def result(self, array: Array) -> A_co:
         """`array` in the caller's own type."""
         return wrap(array) if self._host else array  # type: ignore[return-value]
 
@@ -180,9 +182,9 @@ class Call(Generic[A]):
             array = self.xp.where(counted, array, self.xp.zeros_like(array))
         return self.engine.as_index(array)
 
-    def setting(self, name: str, value: Any, allowed: checks.Range) -> Any:
+    def setting(self, name: str, value: object, allowed: checks.Range) -> float | Array:
         """A number, or a 0-d array such as a schedule gives. An array's range is a value check."""
-        if type(value) is float or checks.is_number(value) or not hasattr(value, "shape"):
+        if type(value) is float or checks.is_number(value) or not checks.has_shape(value):
             return checks.number(name, value, allowed)
         if len(value.shape) != 0:
             raise ShapeError(f"{name} must be a scalar, got shape {tuple(value.shape)}")

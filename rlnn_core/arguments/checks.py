@@ -1,11 +1,19 @@
 """Checks on settings: Python numbers and named choices."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, suggestion
+
+
+class Shaped(Protocol):
+    """An array of any framework."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
 
 
 class Range(NamedTuple):
@@ -17,7 +25,7 @@ class Range(NamedTuple):
     open_low: bool = False
     open_high: bool = False
 
-    def holds(self, value: Any) -> Any:
+    def holds(self, value: float) -> bool:
         """Whether `value` is inside. NaN never is."""
         above = value > self.low if self.open_low else value >= self.low
         return above and (value < self.high if self.open_high else value <= self.high)
@@ -32,11 +40,16 @@ POSITIVE_LIMIT = Range(0.0, math.inf, "above 0 (inf for no limit)", open_low=Tru
 LIMIT = Range(0.0, math.inf, "at least 0 (inf for no limit)")
 
 
-def is_number(value: object) -> bool:
+def has_shape(value: object) -> TypeGuard[Shaped]:
+    """Not `isinstance`, which is slow for a protocol and misses what a tracer forwards."""
+    return hasattr(value, "shape")
+
+
+def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, (float, int, np.floating, np.integer)) and not isinstance(value, bool)
 
 
-def number(name: str, value: Any, allowed: Range) -> float:
+def number(name: str, value: object, allowed: Range) -> float:
     """`value` as a Python float, which unlike a NumPy one never widens an array."""
     if type(value) is not float and not is_number(value):
         raise ArgumentTypeError(f"{name} must be a number, got {value!r}")
@@ -45,11 +58,11 @@ def number(name: str, value: Any, allowed: Range) -> float:
     return float(value)
 
 
-def setting(name: str, value: Any, allowed: Range) -> None:
+def setting(name: str, value: object, allowed: Range) -> None:
     """Check a stored setting now. An array, as a schedule gives, is checked when it is used."""
     if isinstance(value, np.ndarray):
         value = value[()]
-    if is_number(value) or not hasattr(value, "shape"):
+    if is_number(value) or not has_shape(value):
         number(name, value, allowed)
 
 
@@ -58,7 +71,9 @@ def settings(holder: object, **ranges: Range) -> None:
         setting(name, getattr(holder, name), allowed)
 
 
-def whole_number(name: str, value: Any, *, least: int | None = 0, most: int | None = None) -> int:
+def whole_number(
+    name: str, value: object, *, least: int | None = 0, most: int | None = None
+) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise ArgumentTypeError(
             f"{name} must be a whole number, got {value!r}; under jax.jit, make it static"
@@ -70,13 +85,13 @@ def whole_number(name: str, value: Any, *, least: int | None = 0, most: int | No
     return value if isinstance(value, int) else int(value)
 
 
-def sequence(name: str, value: Any) -> list[Any]:
+def sequence(name: str, value: object) -> list[Any]:
     if not isinstance(value, (list, tuple)):
         raise ArgumentTypeError(f"{name} must be a list or tuple of numbers, got {value!r}")
     return list(value)
 
 
-def switch(name: str, value: Any) -> bool:
+def switch(name: str, value: object) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise ArgumentTypeError(
             f"{name} must be True or False, got {value!r}; under jax.jit, make it static"
@@ -84,6 +99,6 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentValueError(f"{name} cannot be {value!r}; {suggestion(str(value), choices)}")

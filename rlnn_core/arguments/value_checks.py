@@ -3,9 +3,9 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 
@@ -85,14 +85,16 @@ def checked(fn: Callable[P, R]) -> Callable[P, R]:
     return checked_fn
 
 
-def _by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+def _by_name(
+    fn: Callable[..., object], args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> dict[str, object]:
     try:
         return dict(inspect.signature(fn).bind(*args, **kwargs).arguments)
     except (TypeError, ValueError):  # No signature, or a bad call that `fn` will report itself.
         return {"args": args, **kwargs}
 
 
-def _host_values(tree: Any) -> Iterator[tuple[str, HostArray]]:
+def _host_values(tree: object) -> Iterator[tuple[str, HostArray]]:
     for name, leaf in named_leaves(tree):
         engine = engine_of(leaf)
         if engine is not None and engine.is_concrete(leaf):

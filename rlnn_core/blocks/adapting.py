@@ -3,14 +3,16 @@
 import dataclasses
 import inspect
 from collections.abc import Collection
-from typing import Any
+from typing import TypeVar
 
 from rlnn_core.arrays import Array
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.maths.policy_losses import policy_loss
-from rlnn_core.maths.reductions import loss_denominator
+from rlnn_core.maths.reductions import Reduce, loss_denominator
 from rlnn_core.protocols import PolicyLoss
 from rlnn_core.records import Loss
+
+Block = TypeVar("Block")
 
 
 def require_fields_of(estimator: object, trainer: str, fields: Collection[str]) -> None:
@@ -23,7 +25,7 @@ def require_fields_of(estimator: object, trainer: str, fields: Collection[str]) 
         )
 
 
-def per_token(loss: Any, kl_setting: str, *, kl_coef: float = 0.0) -> Any:
+def per_token(loss: Block, kl_setting: str, *, kl_coef: float = 0.0) -> Block:
     """`loss`, taking an advantage for each token, and leaving the KL term to the trainer."""
     gives_array = _is_maths(loss) and loss is not policy_loss
     if isinstance(loss, type) or not isinstance(loss, PolicyLoss) or gives_array:
@@ -45,7 +47,7 @@ def require_loss(name: str, result: object) -> Loss[Array]:
     return result
 
 
-def with_settings(block: Any, **settings: Any) -> Any:
+def with_settings(block: Block, **settings: object) -> Block:
     """A copy with those of the settings that it has."""
     if not dataclasses.is_dataclass(block) or isinstance(block, type):
         return block
@@ -53,11 +55,11 @@ def with_settings(block: Any, **settings: Any) -> Any:
     return dataclasses.replace(block, **{k: x for k, x in settings.items() if k in own})
 
 
-def reduction_of(loss: object) -> Any:
+def reduction_of(loss: object) -> Reduce:
     return getattr(loss, "reduce", "token_mean")
 
 
-def divisor(mask: Array, reduce: Any) -> Any:
+def divisor(mask: Array, reduce: Reduce) -> int | Array:
     """What a loss with this reduction divides by, so that a part of a batch can be rescaled."""
     return 1 if reduce == "sum" else loss_denominator(mask, reduce=reduce)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar, Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -24,14 +24,14 @@ class CoefficientState(NamedTuple, Generic[A]):
     """What to multiply the term by on the next step."""
 
 
-class _Rule(Controller[CoefficientState[Any]]):
+class _Rule(Controller[CoefficientState[Array]]):
     _measures: ClassVar[str]
 
-    def __init__(self, initial: float, target: float, device: Any) -> None:
+    def __init__(self, initial: float, target: float, device: object) -> None:
         self.initial, self.target = initial, target
         super().__init__(device)
 
-    def init(self) -> CoefficientState[Any]:
+    def init(self) -> CoefficientState[Array]:
         return CoefficientState(self._scalar(self.initial), self._scalar(self.initial))
 
     def coefficient(self) -> float:
@@ -39,9 +39,11 @@ class _Rule(Controller[CoefficientState[Any]]):
         return self._read("coefficient", self.state.coefficient)
 
     def _step(
-        self, state: CoefficientState[Any], measured: Any, *rest: Any
-    ) -> tuple[CoefficientState[Any], Any]:
-        def rule(state: CoefficientState[Any], given: Array) -> tuple[CoefficientState[Any], Any]:
+        self, state: CoefficientState[Array], measured: object, *rest: object
+    ) -> tuple[CoefficientState[Array], Array]:
+        def rule(
+            state: CoefficientState[Array], given: Array
+        ) -> tuple[CoefficientState[Array], Array]:
             call = Call(**{self._measures: given}, level=state.level)
             if len(call.shape) != 0:
                 raise ShapeError(
@@ -55,7 +57,9 @@ class _Rule(Controller[CoefficientState[Any]]):
         return self._advance(rule, state, self._measures, measured)
 
     @abstractmethod
-    def _move(self, call: Call[Any], level: Array, value: Array, *rest: Any) -> tuple[Array, Array]:
+    def _move(
+        self, call: Call[object], level: Array, value: Array, *rest: object
+    ) -> tuple[Array, Array]:
         """The next level and coefficient."""
 
 
@@ -75,25 +79,29 @@ class SteppedEntropy(_Rule):
         step_size: float = 0.005,
         initial: float = 0.0,
         maximum: float = 1.0,
-        device: Any = None,
+        device: object = None,
     ) -> None:
         self.step_size = checks.number("step_size", step_size, checks.POSITIVE)
         self.maximum = checks.number("maximum", maximum, checks.POSITIVE)
         initial = checks.number("initial", initial, checks.Range(0, maximum, "in [0, maximum]"))
         super().__init__(initial, checks.number("target", target, checks.FINITE), device)
 
-    def init(self) -> CoefficientState[Any]:
+    def init(self) -> CoefficientState[Array]:
         return CoefficientState(self._scalar(self.initial), self._scalar(0))
 
-    def step(self, state: CoefficientState[Any], entropy: Any) -> tuple[CoefficientState[Any], Any]:
+    def step(
+        self, state: CoefficientState[Array], entropy: float | Array
+    ) -> tuple[CoefficientState[Array], Array]:
         """The next state and its coefficient."""
         return self._step(state, entropy)
 
-    def update(self, entropy: Any) -> float:
+    def update(self, entropy: float | Array) -> float:
         """Take one step, and return the new coefficient. An error leaves the state alone."""
         return self._commit(self.step, entropy)
 
-    def _move(self, call: Call[Any], level: Array, value: Array, *rest: Any) -> tuple[Array, Array]:
+    def _move(
+        self, call: Call[object], level: Array, value: Array, *rest: object
+    ) -> tuple[Array, Array]:
         xp, low = call.xp, value <= self.target
         stepped = xp.where(low, level + self.step_size, level - self.step_size)
         level = kinks.clip(xp, stepped, 0.0, self.maximum)
@@ -111,23 +119,25 @@ class ProportionalKL(_Rule):
         target: float = 0.1,
         initial: float = 0.001,
         horizon: int = 10_000,
-        device: Any = None,
+        device: object = None,
     ) -> None:
         self.horizon = checks.whole_number("horizon", horizon, least=1)
         initial = checks.number("initial", initial, checks.POSITIVE)
         super().__init__(initial, checks.number("target", target, checks.POSITIVE), device)
 
     def step(
-        self, state: CoefficientState[Any], kl: Any, samples: Any
-    ) -> tuple[CoefficientState[Any], Any]:
+        self, state: CoefficientState[Array], kl: float | Array, samples: int | Array
+    ) -> tuple[CoefficientState[Array], Array]:
         """The next state and its coefficient, after a batch of this many `samples`."""
         return self._step(state, kl, samples)
 
-    def update(self, kl: Any, samples: int) -> float:
+    def update(self, kl: float | Array, samples: int) -> float:
         """Take one step, and return the new coefficient. An error leaves the state alone."""
         return self._commit(self.step, kl, samples)
 
-    def _move(self, call: Call[Any], level: Array, value: Array, *rest: Any) -> tuple[Array, Array]:
+    def _move(
+        self, call: Call[object], level: Array, value: Array, *rest: object
+    ) -> tuple[Array, Array]:
         share = call.setting("samples", rest[0], checks.NON_NEGATIVE) / self.horizon
         if isinstance(share, float) and share >= 5:
             raise ArgumentValueError(
@@ -145,19 +155,25 @@ class DoublingKL(_Rule):
 
     _measures = "kl"
 
-    def __init__(self, *, target: float = 0.01, initial: float = 1.0, device: Any = None) -> None:
+    def __init__(
+        self, *, target: float = 0.01, initial: float = 1.0, device: object = None
+    ) -> None:
         initial = checks.number("initial", initial, checks.POSITIVE)
         super().__init__(initial, checks.number("target", target, checks.POSITIVE), device)
 
-    def step(self, state: CoefficientState[Any], kl: Any) -> tuple[CoefficientState[Any], Any]:
+    def step(
+        self, state: CoefficientState[Array], kl: float | Array
+    ) -> tuple[CoefficientState[Array], Array]:
         """The next state and its coefficient."""
         return self._step(state, kl)
 
-    def update(self, kl: Any) -> float:
+    def update(self, kl: float | Array) -> float:
         """Take one step, and return the new coefficient. An error leaves the state alone."""
         return self._commit(self.step, kl)
 
-    def _move(self, call: Call[Any], level: Array, value: Array, *rest: Any) -> tuple[Array, Array]:
+    def _move(
+        self, call: Call[object], level: Array, value: Array, *rest: object
+    ) -> tuple[Array, Array]:
         xp = call.xp
         lowered = xp.where(value < self.target / 1.5, level / 2, level)
         level = kinks.clip(

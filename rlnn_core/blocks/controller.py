@@ -15,7 +15,7 @@ from rlnn_core.errors import ArgumentTypeError, DivergedError, TracingError
 from rlnn_core.runtime.contract import Runtime
 from rlnn_core.tensor_data import TensorData
 
-State = TypeVar("State", bound=tuple[Any, ...])
+State = TypeVar("State", bound=tuple[Array, ...])
 
 
 class Controller(Bound, ABC, Generic[State]):
@@ -24,8 +24,8 @@ class Controller(Bound, ABC, Generic[State]):
     Eager code leaves it in `self.state`, which can be saved and put back, also as `TensorData`.
     """
 
-    def __init__(self, device: Any) -> None:
-        self.device = device
+    def __init__(self, device: object) -> None:
+        self.device: Any = device
         self.state = self.init()
         self._state_type = type(self.state)
 
@@ -46,8 +46,8 @@ class Controller(Bound, ABC, Generic[State]):
         rule: Callable[[State, Array], tuple[State, Array]],
         state: State,
         name: str,
-        given: Any,
-    ) -> tuple[State, Any]:
+        given: object,
+    ) -> tuple[State, Array]:
         """`rule(state, measurement)`, for a native array, `TensorData` or a number."""
         if not isinstance(state, self._state_type):
             raise ArgumentTypeError(f"state must come from init() or step(), got {state!r}")
@@ -60,7 +60,7 @@ class Controller(Bound, ABC, Generic[State]):
             state, output = rule(state, self.engine.beside(to_native(self.engine, given), state[0]))
         return state, TensorData.from_native(output)
 
-    def _commit(self, step: Callable[..., tuple[State, Any]], *measurements: Any) -> float:
+    def _commit(self, step: Callable[..., tuple[State, Array]], *measurements: object) -> float:
         """Take a step, keep its state only if all went well, and return its output."""
         with checking_values():
             state, output = step(self.state, *measurements)
@@ -72,7 +72,7 @@ class Controller(Bound, ABC, Generic[State]):
         self.state = state
         return values[0]
 
-    def _read(self, method: str, scalar: Any) -> float:
+    def _read(self, method: str, scalar: Array) -> float:
         scalar = to_native(self.engine, scalar)
         # The product makes a tracer of a constant under jax.jit, which would freeze it silently.
         if not self.engine.is_concrete(scalar * 1):

@@ -1,7 +1,7 @@
 """SAC's automatic entropy weight."""
 
 import math
-from typing import Any, Generic, Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -20,7 +20,7 @@ class EntropyTunerState(NamedTuple, Generic[A]):
     steps: A
 
 
-class EntropyTuner(Controller[EntropyTunerState[Any]]):
+class EntropyTuner(Controller[EntropyTunerState[Array]]):
     """Learns the weight α of an entropy bonus (Haarnoja et al. 2018).
 
     AdamW moves log α to minimise −f · mean(log_probs + target_entropy), where `objective` makes f
@@ -34,7 +34,7 @@ class EntropyTuner(Controller[EntropyTunerState[Any]]):
     def __init__(
         self,
         lr: float = 3e-4,
-        device: Any = None,
+        device: object = None,
         *,
         weight_decay: float = 0.0,
         eps: float = 1e-8,
@@ -49,13 +49,13 @@ class EntropyTuner(Controller[EntropyTunerState[Any]]):
         self.initial_alpha = checks.number("initial_alpha", initial_alpha, checks.POSITIVE)
         super().__init__(device)
 
-    def init(self) -> EntropyTunerState[Any]:
+    def init(self) -> EntropyTunerState[Array]:
         start, zero = self._scalar(math.log(self.initial_alpha)), self._scalar
         return EntropyTunerState(start, zero(0), zero(0), zero(0, "int32"))
 
     def step(
-        self, state: EntropyTunerState[Any], log_probs: Any, target_entropy: float
-    ) -> tuple[EntropyTunerState[Any], Any]:
+        self, state: EntropyTunerState[Array], log_probs: Array, target_entropy: float
+    ) -> tuple[EntropyTunerState[Array], Array]:
         """The next state, and the loss from before the step. `log_probs` may have any shape."""
         return self._advance(
             lambda state, x: self._step(state, x, target_entropy), state, "log_probs", log_probs
@@ -65,7 +65,7 @@ class EntropyTuner(Controller[EntropyTunerState[Any]]):
         """The current weight. Compiled code would freeze it: use exp(state.log_alpha) there."""
         return math.exp(self._read("alpha", self.state.log_alpha))
 
-    def update(self, log_probs: Any, target_entropy: float) -> float:
+    def update(self, log_probs: Array, target_entropy: float) -> float:
         """Take one step, and return the loss from before it. An error leaves the state alone."""
         return self._commit(self.step, log_probs, target_entropy)
 

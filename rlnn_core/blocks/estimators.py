@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import Bound
 from rlnn_core.arguments.call import Call
-from rlnn_core.arrays import A
+from rlnn_core.arrays import A, Array
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.returns import n_step_returns
 from rlnn_core.maths.token_returns import reinforce_pp_advantages, remax_advantages
@@ -25,10 +25,10 @@ class Estimator(Bound, ABC):
         return self._run(self._estimate, trajectory=trajectory)
 
     @abstractmethod
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]: ...
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]: ...
 
 
-def _flags(trajectory: Trajectory[Any]) -> dict[str, Any]:
+def _flags(trajectory: Trajectory[Array]) -> dict[str, Array]:
     return {name: getattr(trajectory, name) for name in ("terminated", "truncated", "mask")}
 
 
@@ -43,7 +43,7 @@ class GAE(Estimator):
     def __post_init__(self) -> None:
         checks.settings(self, gamma=checks.UNIT, lam=checks.UNIT)
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         rewards, values, next_values = trajectory[:3]
         return gae(
             rewards, values, next_values, **_flags(trajectory), gamma=self.gamma, lam=self.lam
@@ -67,7 +67,7 @@ class NStep(Estimator):
         # Torch 2.11's compiler hashes an instance before it has an `n`.
         return hash((getattr(self, "n", None), self.gamma))
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         rewards, values, next_values = trajectory[:3]
         call = Call(rewards=rewards, values=values, mask=trajectory.mask)
         call.same_shape()
@@ -92,7 +92,7 @@ class VTrace(Estimator):
         checks.settings(self, gamma=checks.UNIT, lam=checks.UNIT)
         checks.settings(self, rho_max=checks.LIMIT, c_max=checks.LIMIT, pg_rho_max=checks.LIMIT)
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         rewards, values, next_values = trajectory[:3]
         options = {**_flags(trajectory), **self._settings()}
         return vtrace(rewards, values, next_values, trajectory.log_ratios, **options)
@@ -113,7 +113,7 @@ class TokenGAE(Estimator):
         checks.switch("whiten", self.whiten)
         checks.whole_number("ddof", self.ddof, most=1)
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         return masked_gae(
             trajectory.rewards, trajectory.values, trajectory.mask, **self._settings()
         )
@@ -130,7 +130,7 @@ class ReinforcePlusPlus(Estimator):
         checks.settings(self, gamma=checks.UNIT)
         checks.whole_number("ddof", self.ddof, most=1)
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         return reinforce_pp_advantages(trajectory.rewards, trajectory.mask, **self._settings())
 
 
@@ -140,5 +140,5 @@ class ReMax(Estimator):
 
     requires: ClassVar[tuple[str, ...]] = ("baselines",)
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         return remax_advantages(trajectory.rewards, trajectory.baselines, trajectory.mask)

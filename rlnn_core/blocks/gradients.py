@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
+from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import run_on
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
@@ -18,7 +18,7 @@ class Gradients:
         self.engine = engine
 
     def value_and_grad(
-        self, loss: Callable[..., Loss[A] | A], x: A, /, *rest: Any, **options: Any
+        self, loss: Callable[..., Loss[A] | A], x: A, /, *rest: object, **options: object
     ) -> tuple[Loss[A], A]:
         """`loss(x, *rest, **options)` and its gradient for `x`, computed on this backend.
 
@@ -26,7 +26,9 @@ class Gradients:
         and the results come back as `TensorData`.
         """
 
-        def differentiate(x: Array, rest: Any, options: Any) -> tuple[Loss[Array], Array]:
+        def differentiate(
+            x: Array, rest: tuple[object, ...], options: dict[str, object]
+        ) -> tuple[Loss[Array], Array]:
             Call(x=x).require_float("x")
             (value, metrics), gradient = self.engine.value_and_grad(
                 lambda x: _scalar_and_metrics(loss(x, *rest, **options)), x
@@ -36,9 +38,9 @@ class Gradients:
         return run_on(self.engine, differentiate, {"x": x, "rest": rest, "options": options})
 
 
-def _scalar_and_metrics(result: Any) -> tuple[Array, dict[str, Array]]:
+def _scalar_and_metrics(result: object) -> tuple[Array, dict[str, Array]]:
     value, metrics = result if isinstance(result, Loss) else (result, {})
-    if not hasattr(value, "shape"):
+    if not checks.has_shape(value):
         raise ArgumentTypeError(f"loss must return a Loss or an array, got {type(value).__name__}")
     if len(value.shape) != 0:
         raise ShapeError(f"loss must return a scalar, got shape {tuple(value.shape)}; reduce it")

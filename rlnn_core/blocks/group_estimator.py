@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
+from rlnn_core.arrays import Array
 from rlnn_core.blocks.estimators import Estimator
 from rlnn_core.maths import groups, whitening
 from rlnn_core.maths.grouping import read_groups
@@ -34,7 +35,7 @@ class GroupAdvantage(Estimator):
         checks.settings(self, eps=checks.NON_NEGATIVE)
         checks.switch("whiten", self.whiten)
 
-    def _estimate(self, trajectory: Trajectory[Any]) -> Estimate[Any]:
+    def _estimate(self, trajectory: Trajectory[Array]) -> Estimate[Array]:
         call = Call(
             rewards=trajectory.rewards, group_ids=trajectory.group_ids, mask=trajectory.mask
         )

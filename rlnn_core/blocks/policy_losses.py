@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import Bound
-from rlnn_core.arrays import A
+from rlnn_core.arrays import A, Array
 from rlnn_core.maths.kl import Estimator
 from rlnn_core.maths.policy_losses import PPO_CLIP, Per, check_axes, policy_loss
 from rlnn_core.maths.reductions import REDUCTIONS, Reduce
@@ -27,7 +27,7 @@ class _PolicyLoss(Bound):
         ref_log_probs: A | None = None,
         denominator: A | float | None = None,
     ) -> Loss[A]:
-        def loss(**arrays: Any) -> Loss[Any]:
+        def loss(**arrays: Array) -> Loss[Array]:
             return policy_loss(**arrays, **self._settings())
 
         return self._run(

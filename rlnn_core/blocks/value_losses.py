@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import Bound
@@ -33,7 +32,7 @@ class _ValueLoss(Bound, ABC):
         weights: A | None = None,
         denominator: A | float | None = None,
     ) -> Loss[A]:
-        def loss(denominator: Any, **arrays: Any) -> Loss[Any]:
+        def loss(denominator: object, **arrays: Array) -> Loss[Array]:
             call = Call(**arrays)
             losses, clipped, counted = self._per_token(call)
             value = reduce_weighted(call, losses, counted, self.reduce, denominator)
@@ -43,7 +42,7 @@ class _ValueLoss(Bound, ABC):
         return self._run(loss, denominator=denominator, **arrays, weights=weights)
 
     @abstractmethod
-    def _per_token(self, call: Call[Any]) -> tuple[Array, Array, Array]:
+    def _per_token(self, call: Call[object]) -> tuple[Array, Array, Array]:
         """Each position's loss, whether it was clipped, and the mask."""
 
 
@@ -61,7 +60,7 @@ class ClippedValueLoss(_ValueLoss):
         checks.settings(self, clip_eps=checks.LIMIT, scale=checks.POSITIVE)
         checks.switch("pessimistic", self.pessimistic)
 
-    def _per_token(self, call: Call[Any]) -> tuple[Array, Array, Array]:
+    def _per_token(self, call: Call[object]) -> tuple[Array, Array, Array]:
         return clipped_errors(call, self.clip_eps, self.scale, self.pessimistic)
 
 
@@ -78,7 +77,7 @@ class HuberValueLoss(_ValueLoss):
         super().__post_init__()
         checks.settings(self, delta=checks.POSITIVE_LIMIT)
 
-    def _per_token(self, call: Call[Any]) -> tuple[Array, Array, Array]:
+    def _per_token(self, call: Call[object]) -> tuple[Array, Array, Array]:
         errors, counted = read_errors(call, "returns")
         delta = call.setting("delta", self.delta, checks.POSITIVE_LIMIT)
         return huber(call, errors, delta), call.xp.abs(errors) > delta, counted

@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine, Engine, numpy_engine
 from rlnn_core.errors import ArgumentTypeError, BackendError, RlnnError, is_installed, suggestion
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 ENTRY_POINT_GROUP = "rlnn.backends"
 
@@ -136,7 +139,7 @@ def load_backend(name: str) -> BaseEngine:
     return register_backend(getattr(loaded, "ENGINE", loaded))
 
 
-def _entry_points() -> dict[str, Any]:
+def _entry_points() -> dict[str, "EntryPoint"]:
     from importlib.metadata import entry_points  # Slow to import, and seldom needed.
 
     return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}

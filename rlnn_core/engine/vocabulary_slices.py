@@ -5,9 +5,14 @@ Slicing the vocabulary, and not the tokens, writes each row of the weight's grad
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple, TypeAlias
 
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
+
+_Library: TypeAlias = Namespace | ModuleType
+"""A backend's own kernels pass the framework's module."""
 
 EXCLUDED = -1e30
 """A logit that has no probability. It is finite so that 0 times it is 0."""
@@ -51,29 +56,29 @@ def tile_width(tokens: int, budget: int) -> int:
     return _NARROWEST * max(1, budget // max(tokens, _WIDEST_SHARE) // _NARROWEST)
 
 
-def given_states(xp: Any, head: Head) -> Array:
+def given_states(xp: _Library, head: Head) -> Array:
     """The bfloat16 states, exactly as they came. An accelerator multiplies those far faster."""
     return xp.astype(head.hidden * head.temperature, head.weight.dtype)
 
 
-def tile_logits(xp: Any, head: Head) -> Array:
+def tile_logits(xp: _Library, head: Head) -> Array:
     weight = xp.astype(head.weight, head.hidden.dtype, copy=False)
     return logits_of(xp, head, head.hidden @ xp.matrix_transpose(weight))
 
 
-def logits_of(xp: Any, head: Head, products: Array) -> Array:
+def logits_of(xp: _Library, head: Head, products: Array) -> Array:
     logits = products if head.bias is None else products + head.bias
     if head.floor is None:
         return logits
     return xp.where(logits < head.floor[:, None], EXCLUDED, logits)
 
 
-def no_totals(xp: Any, head: Head) -> Totals:
+def no_totals(xp: _Library, head: Head) -> Totals:
     zeros = xp.zeros_like(head.hidden[:, 0])
     return Totals(zeros + EXCLUDED, zeros, zeros)
 
 
-def with_tile(xp: Any, totals: Totals, logits: Array, entropy: bool) -> Totals:
+def with_tile(xp: _Library, totals: Totals, logits: Array, entropy: bool) -> Totals:
     peak = xp.maximum(totals.peak, xp.max(logits, axis=-1))
     shifted, fall = logits - peak[:, None], totals.peak - peak
     masses, kept, moment = xp.exp(shifted), xp.exp(fall), totals.moment
@@ -82,25 +87,25 @@ def with_tile(xp: Any, totals: Totals, logits: Array, entropy: bool) -> Totals:
     return Totals(peak, kept * totals.mass + xp.sum(masses, axis=-1), moment)
 
 
-def _chosen_rows(xp: Any, head: Head) -> Array:
+def _chosen_rows(xp: _Library, head: Head) -> Array:
     return xp.astype(xp.take(head.weight, head.token_ids, axis=0), head.hidden.dtype, copy=False)
 
 
-def finished(xp: Any, head: Head, totals: Totals) -> Scores:
+def finished(xp: _Library, head: Head, totals: Totals) -> Scores:
     chosen = xp.sum(head.hidden * _chosen_rows(xp, head), axis=-1)
     if head.bias is not None:
         chosen = chosen + xp.take(head.bias, head.token_ids, axis=0)
     return scores_of(xp, totals, chosen)
 
 
-def scores_of(xp: Any, totals: Totals, chosen: Array) -> Scores:
+def scores_of(xp: _Library, totals: Totals, chosen: Array) -> Scores:
     log_mass = xp.log(totals.mass)
     entropy = log_mass - totals.moment / totals.mass
     return Scores(chosen - totals.peak - log_mass, entropy, totals.peak + log_mass)
 
 
 def softmax_slopes(
-    xp: Any, logits: Array, scores: Scores, for_log_probs: Array, for_entropy: Array
+    xp: _Library, logits: Array, scores: Scores, for_log_probs: Array, for_entropy: Array
 ) -> Array:
     """The gradient for a slice's logits, but for the chosen tokens' own +1."""
     log_probs, pull = logits - scores.log_total[:, None], -for_log_probs[:, None]
@@ -109,7 +114,9 @@ def softmax_slopes(
     return xp.exp(log_probs) * pull
 
 
-def chosen_slopes(xp: Any, head: Head, part: slice, for_log_probs: Array) -> tuple[Array, Array]:
+def chosen_slopes(
+    xp: _Library, head: Head, part: slice, for_log_probs: Array
+) -> tuple[Array, Array]:
     """That +1: each token's column in the slice, and what to add there, which is 0 if it has none.
 
     Add it before any rounding, since for a confident token it nearly cancels the rest.
@@ -126,7 +133,7 @@ def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
         yield part, Head(head.hidden, head.weight[part, :], bias, head.token_ids, head.floor)
 
 
-def forward(xp: Any, head: Head, entropy: bool, budget: int) -> Scores:
+def forward(xp: _Library, head: Head, entropy: bool, budget: int) -> Scores:
     totals = no_totals(xp, head)
     for _, tile in slices(head, budget):
         totals = with_tile(xp, totals, tile_logits(xp, tile), entropy)

@@ -1,7 +1,7 @@
 """Losses for actors that climb a critic. Keep the critic's weights out of the actor's optimiser."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -87,7 +87,7 @@ def td3_actor_loss(
     return call.result(reduce_tokens(call, losses, counted, reduce, denominator))
 
 
-def _lower_q(call: Call[Any], read: Any, counted: Array) -> Array:
+def _lower_q(call: Call[object], read: Callable[[str, Array], Array], counted: Array) -> Array:
     first = read("q_values", counted)
     if not call.given("twin_q_values"):
         return first

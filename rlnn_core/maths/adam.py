@@ -1,13 +1,13 @@
 """AdamW for one array, as a pure function."""
 
 import math
-from typing import Any
 
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
 
 
 def adamw_step(
-    xp: Any,
+    xp: Namespace,
     parameter: Array,
     gradient: Array,
     moments: tuple[Array, Array],

@@ -1,7 +1,5 @@
 """Generalised advantage estimation, over environment steps and over tokens."""
 
-from typing import Any
-
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arguments.shortcut import are_shares, shortcut
@@ -106,7 +104,12 @@ def masked_gae(
 
 
 def _estimate(
-    call: Call[Any], steps: Steps, values: Array, gamma: Any, lam: Any, axis: int
+    call: Call[object],
+    steps: Steps,
+    values: Array,
+    gamma: float | Array,
+    lam: float | Array,
+    axis: int,
 ) -> tuple[Array, Array]:
     xp = call.xp
     rewards, next_values, terminated, _, counted = steps

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -71,7 +70,7 @@ def bleu(
     return call.result(xp.where(matches[0] == 0, 0.0, xp.exp(brevity + total)))
 
 
-def _packed(call: Call[Any], name: str, mask: str) -> tuple[Array, Array]:
+def _packed(call: Call[object], name: str, mask: str) -> tuple[Array, Array]:
     """Each row's counted ids, moved to its front, and where they now are."""
     xp, ids = call.xp, call.integers(name, least=None)
     if not call.given(mask):
@@ -82,7 +81,7 @@ def _packed(call: Call[Any], name: str, mask: str) -> tuple[Array, Array]:
 
 
 def _matches(
-    call: Call[Any], own: tuple[Array, Array], theirs: tuple[Array, Array], orders: int
+    call: Call[object], own: tuple[Array, Array], theirs: tuple[Array, Array], orders: int
 ) -> list[Array]:
     """The k-th occurrence of an n-gram matches if the reference has at least k of it."""
     xp, places = call.xp, call.engine.arange(own[0].shape[-1], own[0])

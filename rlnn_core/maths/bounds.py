@@ -1,7 +1,5 @@
 """The bounds of a box of actions."""
 
-from typing import Any
-
 import numpy as np
 
 from rlnn_core.arguments import checks
@@ -10,7 +8,9 @@ from rlnn_core.arrays import Array
 from rlnn_core.errors import ArgumentValueError
 
 
-def read_bounds(call: Call[Any], low: Any, high: Any) -> tuple[Any, Any]:
+def read_bounds(
+    call: Call[object], low: object, high: object
+) -> tuple[float | Array, float | Array]:
     """Each is a number, or an array with one entry for each of the action's dimensions."""
     call.needs_axis("the action's dimensions")
     lowest, highest = _bound(call, "low", low), _bound(call, "high", high)
@@ -23,8 +23,8 @@ def read_bounds(call: Call[Any], low: Any, high: Any) -> tuple[Any, Any]:
     return lowest, highest
 
 
-def _bound(call: Call[Any], name: str, value: Any) -> Array:
-    if checks.is_number(value) or len(getattr(value, "shape", ())) == 0:
+def _bound(call: Call[object], name: str, value: object) -> float | Array:
+    if checks.is_number(value) or not checks.has_shape(value) or len(value.shape) == 0:
         return call.setting(name, value, checks.FINITE)
     call.add(name, value)
     call.has_shape(name, call.shape[-1:])

@@ -6,13 +6,14 @@ Noise from the caller keeps sampling pure, and the same on every backend.
 from __future__ import annotations
 
 import math
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arguments.shortcut import shortcut
 from rlnn_core.arguments.value_checks import refuse
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.maths.reductions import widen, zero_masked
 from rlnn_core.maths.support import Support
 
@@ -103,7 +104,7 @@ class Gaussian(NamedTuple, Generic[A]):
         return call.result(gaussian_parameters(call)[0])
 
 
-def read_logits(call: Call[Any], temperature: Any = 1.0) -> tuple[Array, Array]:
+def read_logits(call: Call[object], temperature: object = 1.0) -> tuple[Array, Array]:
     """The log-softmax of the call's `logits`, and its `mask`, which lacks their last axis."""
     call.has_shape("mask", call.without_last_axis("the choices"))
     counted = call.mask()
@@ -111,7 +112,7 @@ def read_logits(call: Call[Any], temperature: Any = 1.0) -> tuple[Array, Array]:
 
 
 def chosen_log_probs(
-    call: Call[Any], name: str, temperature: Any = 1.0, support: Support | None = None
+    call: Call[object], name: str, temperature: object = 1.0, support: Support | None = None
 ) -> Array:
     log_probs, counted = read_logits(call, temperature)
     call.has_shape(name, call.shape[:-1])
@@ -121,14 +122,16 @@ def chosen_log_probs(
     return zero_masked(call.xp, pick(call, log_probs, ids), counted)
 
 
-def within_support(call: Call[Any], log_probs: Array, support: Support, ids: Array = None) -> Array:
+def within_support(
+    call: Call[object], log_probs: Array, support: Support, ids: Array = None
+) -> Array:
     """`log_probs`, normalised again over the tokens that `support` keeps."""
     xp, fixed = call.xp, call.engine.stop_gradient(log_probs)
     floor = support.floor(xp, fixed, None if ids is None else pick(call, fixed, ids))
     return call.engine.log_softmax(xp.where(fixed < floor[..., None], -math.inf, log_probs))
 
 
-def inverse_cdf(call: Call[Any], log_probs: Array) -> Array:
+def inverse_cdf(call: Call[object], log_probs: Array) -> Array:
     """The first choice whose cumulative probability exceeds the call's `uniform`."""
     xp = call.xp
     call.has_shape("uniform", call.shape[:-1])
@@ -142,7 +145,7 @@ def inverse_cdf(call: Call[Any], log_probs: Array) -> Array:
     return xp.where(xp.isnan(total[..., 0]), -1, choices)
 
 
-def normalized(call: Call[Any], counted: Array = None, temperature: Any = 1.0) -> Array:
+def normalized(call: Call[object], counted: Array = None, temperature: object = 1.0) -> Array:
     call.without_last_axis("the choices")
     logits = call.variable("logits", counted, allow="finite or -inf")
     if call.checking:
@@ -153,7 +156,7 @@ def normalized(call: Call[Any], counted: Array = None, temperature: Any = 1.0) -
     return call.engine.log_softmax(logits if plain else logits / temperature)
 
 
-def pick(call: Call[Any], table: Array, ids: Array) -> Array:
+def pick(call: Call[object], table: Array, ids: Array) -> Array:
     """table[..., id]. An id out of range gives NaN: frameworks wrap, clamp or misread it."""
     xp = call.xp
     inside = xp.logical_and(ids >= 0, ids < table.shape[-1])
@@ -161,19 +164,19 @@ def pick(call: Call[Any], table: Array, ids: Array) -> Array:
     return xp.where(inside, xp.take_along_axis(table, safe[..., None], axis=-1)[..., 0], math.nan)
 
 
-def expectation(xp: Any, log_probs: Array, x: Array) -> Array:
+def expectation(xp: Namespace, log_probs: Array, x: Array) -> Array:
     """Σ π · x. Where π is 0, x may be infinite or large enough to overflow the gradient."""
     probs = xp.exp(log_probs)
     return xp.sum(probs * xp.where(probs == 0, 0.0, x), axis=-1)
 
 
-def gaussian_parameters(call: Call[Any]) -> tuple[Array, Array]:
+def gaussian_parameters(call: Call[object]) -> tuple[Array, Array]:
     call.needs_axis("the action's dimensions")
     if call.shape_of("log_std") != tuple(call.shape[-1:]):
         call.same_shape("log_std")
     return call.variable("mean"), call.xp.broadcast_to(call.variable("log_std"), call.shape)
 
 
-def normal_log_density(xp: Any, standardized: Array, log_std: Array) -> Array:
+def normal_log_density(xp: Namespace, standardized: Array, log_std: Array) -> Array:
     """At the point (x − μ) / σ."""
     return -0.5 * xp.square(standardized) - log_std - _HALF_LOG_2PI

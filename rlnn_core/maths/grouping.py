@@ -1,10 +1,11 @@
 """Statistics within groups of samples, in time and memory that grow with the batch alone."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths.magnitudes import gain_for
 from rlnn_core.maths.reductions import never_zero
@@ -14,7 +15,7 @@ from rlnn_core.maths.steps import step_ahead
 class _Blocks:
     """Each line along the last axis is a group."""
 
-    def __init__(self, call: Call[Any]) -> None:
+    def __init__(self, call: Call[object]) -> None:
         self._xp = call.xp
 
     def total(self, x: Array) -> Array:
@@ -35,7 +36,7 @@ class _ById:
     So ids may be any integers, and no shape depends on their values.
     """
 
-    def __init__(self, call: Call[Any], ids: Array) -> None:
+    def __init__(self, call: Call[object], ids: Array) -> None:
         xp = self._xp = call.xp
         self._scan = call.engine.reverse_scan
         self._order = xp.argsort(ids)
@@ -63,7 +64,7 @@ class _ById:
 Groups = _Blocks | _ById
 
 
-def read_groups(call: Call[Any], shape: tuple[int, ...]) -> Groups:
+def read_groups(call: Call[object], shape: tuple[int, ...]) -> Groups:
     """The grouping of samples of this `shape`: by `group_ids` if there are any, or else by rows."""
     if not call.given("group_ids"):
         if len(shape) != 2:
@@ -91,7 +92,7 @@ class Centred(NamedTuple):
     """Each group's own factor, which keeps its squares in range."""
 
 
-def centre(xp: Any, groups: Groups, rewards: Array) -> Centred:
+def centre(xp: Namespace, groups: Groups, rewards: Array) -> Centred:
     scored = ~xp.isnan(rewards)
     rewards = xp.where(scored, rewards, 0.0)
     size = groups.total(xp.astype(scored, rewards.dtype))

@@ -1,12 +1,13 @@
 """Advantages that compare the answers to one prompt. A NaN reward means unscored."""
 
 from collections.abc import Sequence
-from typing import Any, Generic, Literal, NamedTuple, TypeAlias, get_args
+from typing import Generic, Literal, NamedTuple, TypeAlias, get_args
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arguments.shortcut import are_shares, shortcut
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ShapeError
 from rlnn_core.maths import kinks, whitening
 from rlnn_core.maths.grouping import Groups, centre, read_groups
@@ -67,13 +68,13 @@ def check_comparison(baseline: Baseline, scale: Scale, ddof: int, singleton: Sin
 
 
 def compare(
-    call: Call[Any],
+    call: Call[object],
     groups: Groups,
     rewards: Array,
     baseline: Baseline,
     scale: Scale,
     ddof: int,
-    eps: Any,
+    eps: float | Array,
     singleton: Singleton,
 ) -> Array:
     check_comparison(baseline, scale, ddof, singleton)
@@ -165,7 +166,9 @@ def multi_reward_advantages(
     return call.result(total)
 
 
-def _weighted_parts(call: Call[Any], weights: Sequence[float] | None) -> list[tuple[Any, Array]]:
+def _weighted_parts(
+    call: Call[object], weights: Sequence[float] | None
+) -> list[tuple[float | Array, Array]]:
     call.needs_axis("the kinds of reward")
     kinds = call.shape[-1]
     weights = [1.0] * kinds if weights is None else checks.sequence("weights", weights)
@@ -181,5 +184,5 @@ def _weighted_parts(call: Call[Any], weights: Sequence[float] | None) -> list[tu
     ]
 
 
-def _any_scored(xp: Any, parts: list[tuple[Any, Array]]) -> Array:
+def _any_scored(xp: Namespace, parts: list[tuple[float | Array, Array]]) -> Array:
     return xp.any(xp.stack([~xp.isnan(part) for _, part in parts]), axis=0)

@@ -1,6 +1,6 @@
 """The KL divergence from a reference policy, estimated from samples or exact."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -62,7 +62,12 @@ def check_estimator(name: str, estimator: Estimator) -> None:
 
 
 def kl_per_token(
-    call: Call[Any], log_probs: Array, old: Array, counted: Array, estimator: Estimator, cap: Any
+    call: Call[object],
+    log_probs: Array,
+    old: Array,
+    counted: Array,
+    estimator: Estimator,
+    cap: object,
 ) -> Array:
     """The estimate against the call's `ref_log_probs`, and 0 where masked."""
     check_estimator("estimator", estimator)

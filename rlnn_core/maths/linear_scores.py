@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Generic, Literal, NamedTuple, overload
+from typing import Generic, Literal, NamedTuple, overload
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -95,7 +95,7 @@ def linear_log_probs(
     return TokenScores(result, call.result(zero_masked(xp, spread, counted))) if entropy else result
 
 
-def _check_shapes(call: Call[Any]) -> tuple[tuple[int, ...], int]:
+def _check_shapes(call: Call[object]) -> tuple[tuple[int, ...], int]:
     shape, layer = call.without_last_axis("the features"), call.shape_of("weight")
     if len(layer) != 2 or layer[1] != call.shape[-1] or layer[0] == 0:
         raise ShapeError(
@@ -108,7 +108,9 @@ def _check_shapes(call: Call[Any]) -> tuple[tuple[int, ...], int]:
     return shape, layer[0]
 
 
-def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> vocabulary_slices.Head:
+def _head(
+    call: Call[object], ids: Array, counted: Array, temperature: object
+) -> vocabulary_slices.Head:
     xp, tokens = call.xp, math.prod(call.shape[:-1])
     temperature = call.setting("temperature", temperature, checks.POSITIVE)
     hidden, weight = call.variable("hidden", widen(counted)), call.unwidened("weight")
@@ -129,7 +131,7 @@ def _head(call: Call[Any], ids: Array, counted: Array, temperature: Any) -> voca
     )
 
 
-def _floor(call: Call[Any], head: vocabulary_slices.Head, support: Support) -> Array:
+def _floor(call: Call[object], head: vocabulary_slices.Head, support: Support) -> Array:
     hidden, weight, bias = (x if x is None else call.engine.stop_gradient(x) for x in head[:3])
     fixed = head._replace(hidden=hidden, weight=weight, bias=bias)
 
@@ -140,5 +142,5 @@ def _floor(call: Call[Any], head: vocabulary_slices.Head, support: Support) -> A
     return call.engine.in_blocks(of_block, (fixed.hidden, head.token_ids), _ROWS_SORTED_AT_ONCE)
 
 
-def _of_nothing(head: vocabulary_slices.Head, *_: Any) -> tuple[Array, Array]:
+def _of_nothing(head: vocabulary_slices.Head, *_: object) -> tuple[Array, Array]:
     return head.hidden[:, 0], head.hidden[:, 0]

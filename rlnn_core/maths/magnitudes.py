@@ -1,13 +1,12 @@
 """Bringing values to a size whose squares neither overflow nor underflow."""
 
-from typing import Any
-
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
 
 _USUAL = 2.0**20
 
 
-def gain_for(xp: Any, size: Array) -> Array:
+def gain_for(xp: Namespace, size: Array) -> Array:
     """A factor that brings values of about this constant `size` near 1.
 
     It is exactly 1 for a usual size, so that those round as the plain formula does, and for 0.
@@ -19,7 +18,7 @@ def gain_for(xp: Any, size: Array) -> Array:
     return xp.where(usual, 1.0, 1.0 / xp.clip(size, 1 / most, most))
 
 
-def row_gains(xp: Any, x: Array, least: float = 0.0) -> Array:
+def row_gains(xp: Namespace, x: Array, least: float = 0.0) -> Array:
     """`gain_for` each line along a constant's last axis, taken to be `least` in size or more."""
     peaks = xp.max(xp.abs(x), axis=-1, keepdims=True)
     return gain_for(xp, peaks + least if least else peaks)

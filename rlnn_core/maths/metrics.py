@@ -1,7 +1,6 @@
 """Metrics that stay on the device, and that shards can combine."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
@@ -10,8 +9,8 @@ from rlnn_core.maths.reductions import count, never_zero, zero_masked
 
 
 def token_means(
-    call: Call[Any], like: Array, counted: Array, per_token: Mapping[str, Array]
-) -> dict[str, Any]:
+    call: Call[A], like: Array, counted: Array, per_token: Mapping[str, Array]
+) -> dict[str, A]:
     """Each array's mean over the counted tokens, where None stands for zeros, and their `count`."""
     xp, hold = call.xp, call.engine.stop_gradient
     zero = call.engine.zero(like)

@@ -1,6 +1,6 @@
 """Policy-gradient losses: ratio level × surrogate × importance weight × KL × reduction."""
 
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -171,7 +171,7 @@ def entropy_bonus(
     return call.result(reduce_tokens(call, losses, counted, reduce, denominator))
 
 
-def _read_tokens(call: Call[Any], level: Level, per: Per) -> tuple[Tokens, Array]:
+def _read_tokens(call: Call[object], level: Level, per: Per) -> tuple[Tokens, Array]:
     """The batch, and its old log-probs."""
     call.same_shape("old_log_probs", "mask")
     if level != "token":
@@ -181,7 +181,7 @@ def _read_tokens(call: Call[Any], level: Level, per: Per) -> tuple[Tokens, Array
     return Tokens(call, new, new - old, _read_advantages(call, per, counted), counted, level), old
 
 
-def _read_advantages(call: Call[Any], per: Per, counted: Array) -> Array:
+def _read_advantages(call: Call[object], per: Per, counted: Array) -> Array:
     checks.choice("advantages_per", per, _PER)
     if per == "row":
         return read_rows(call, "advantages", counted)

@@ -1,11 +1,12 @@
 """From a value for each token to one loss."""
 
 import math
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ArgumentValueError
 
 Reduce: TypeAlias = Literal["token_mean", "row_mean", "row_sum", "sum", "none"]
@@ -63,7 +64,7 @@ def loss_denominator(mask: A, *, reduce: Reduce = "token_mean") -> A:
 
 
 def reduce_tokens(
-    call: Call[Any], x: Array, counted: Array, reduce: Reduce, denominator: Any
+    call: Call[object], x: Array, counted: Array, reduce: Reduce, denominator: object
 ) -> Array:
     """`aggregate`, for an `x` that is already 0 wherever it does not count."""
     xp = call.xp
@@ -90,30 +91,30 @@ def reduce_tokens(
     return total / xp.where(empty, xp.ones_like(total), denominator)
 
 
-def count(xp: Any, x: Array, counted: Array) -> Any:
+def count(xp: Namespace, x: Array, counted: Array) -> int | Array:
     """How many entries of `x` count: a 0-d array of its dtype, or without a mask a number."""
     if counted is None:
         return math.prod(x.shape)
     return xp.astype(tally(xp, counted), x.dtype)
 
 
-def tally(xp: Any, flags: Array) -> Array:
+def tally(xp: Namespace, flags: Array) -> Array:
     """How many are set, as a 0-d array. NumPy before 2.3 gives a Python number."""
     found = xp.count_nonzero(flags)
     return xp.asarray(found) if isinstance(found, int) else found
 
 
-def row_lengths(xp: Any, x: Array, counted: Array) -> Array:
+def row_lengths(xp: Namespace, x: Array, counted: Array) -> Array:
     ones = xp.ones_like(x) if counted is None else xp.astype(counted, x.dtype)
     return xp.sum(ones, axis=-1)
 
 
-def never_zero(xp: Any, counts: Any) -> Any:
+def never_zero(xp: Namespace, counts: int | Array) -> Array:
     """Counts as a divisor: an empty sum is 0, and so is its mean."""
     return max(counts, 1) if isinstance(counts, int) else xp.where(counts == 0, 1.0, counts)
 
 
-def zero_masked(xp: Any, x: Array, counted: Array) -> Array:
+def zero_masked(xp: Namespace, x: Array, counted: Array) -> Array:
     return x if counted is None else xp.where(counted, x, 0.0)
 
 
@@ -122,7 +123,7 @@ def widen(counted: Array) -> Array:
     return None if counted is None else counted[..., None]
 
 
-def read_rows(call: Call[Any], name: str, counted: Array) -> Array:
+def read_rows(call: Call[object], name: str, counted: Array) -> Array:
     """A constant with one entry for each row, given to each of that row's counted tokens."""
     call.needs_axis(f"{name} to spread over")
     call.has_shape(name, call.shape[:-1])

@@ -1,11 +1,10 @@
 """Bootstrapped returns along time."""
 
-from typing import Any
-
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arguments.shortcut import along_rows, are_shares, shortcut
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.maths.steps import (
     Steps,
     bootstrap,
@@ -102,7 +101,7 @@ def n_step_returns(
     return call.result(move_axis(xp, result, -1, axis))
 
 
-def _windows(xp: Any, steps: Steps, n: int, gamma: Any) -> Array:
+def _windows(xp: Namespace, steps: Steps, n: int, gamma: float | Array) -> Array:
     """Puts n − 1 rewards before each one-step target, in spans of 1, 2, 4 … steps."""
 
     def ahead(x: Array) -> Array:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.maths.bounds import read_bounds
 from rlnn_core.maths.distributions import gaussian_parameters, normal_log_density
 
@@ -65,11 +66,13 @@ class TanhGaussian(NamedTuple, Generic[A]):
         return call.result(_squashed(call.xp, mean, *read_bounds(call, self.low, self.high)))
 
 
-def _squashed(xp: Any, pre_tanh: Array, low: Any, high: Any) -> Array:
+def _squashed(xp: Namespace, pre_tanh: Array, low: float | Array, high: float | Array) -> Array:
     return 0.5 * (high + low) + 0.5 * (high - low) * xp.tanh(pre_tanh)
 
 
-def _log_prob(xp: Any, densities: Array, pre_tanh: Array, low: Any, high: Any) -> Array:
+def _log_prob(
+    xp: Namespace, densities: Array, pre_tanh: Array, low: float | Array, high: float | Array
+) -> Array:
     log_slope = 2.0 * (math.log(2.0) - xp.logaddexp(pre_tanh, -pre_tanh))
     log_stretch = xp.log(xp.ones_like(pre_tanh) * (0.5 * (high - low)))
     return xp.sum(densities - log_slope - log_stretch, axis=-1)

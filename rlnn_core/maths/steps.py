@@ -1,10 +1,11 @@
 """Transitions along time, prepared alike for every estimator that reads episode flags."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.maths.reductions import zero_masked
 
 
@@ -17,11 +18,11 @@ class Steps(NamedTuple):
     truncated: Array
     counted: Array
 
-    def ended(self, xp: Any) -> Array:
+    def ended(self, xp: Namespace) -> Array:
         return xp.logical_or(self.terminated, self.truncated)
 
 
-def read_steps(call: Call[Any]) -> Steps:
+def read_steps(call: Call[object]) -> Steps:
     counted = call.mask()
     terminated = call.flags("terminated", counted)
     return Steps(
@@ -33,37 +34,39 @@ def read_steps(call: Call[Any]) -> Steps:
     )
 
 
-def bootstrap(xp: Any, rewards: Array, next_values: Array, terminated: Array, gamma: Any) -> Array:
+def bootstrap(
+    xp: Namespace, rewards: Array, next_values: Array, terminated: Array, gamma: float | Array
+) -> Array:
     """r + γ · V', where only a termination removes V'."""
     return rewards + gamma * xp.where(terminated, 0.0, next_values)
 
 
-def step_ahead(xp: Any, x: Array, steps: int = 1) -> Array:
+def step_ahead(xp: Namespace, x: Array, steps: int = 1) -> Array:
     """x_{t+steps} along the last axis, and 0 or false after the end."""
     if x.shape[-1] <= steps:
         return xp.zeros_like(x)
     return xp.concat([x[..., steps:], xp.zeros_like(x[..., :steps])], axis=-1)
 
 
-def scan_counted(call: Call[Any], x: Array, decay: Array, counted: Array) -> Array:
+def scan_counted(call: Call[object], x: Array, decay: Array, counted: Array) -> Array:
     """The reverse scan over counted steps. A masked one, where `x` is 0, passes the sum along."""
     return call.engine.reverse_scan(
         x, decay if counted is None else call.xp.where(counted, decay, 1.0)
     )
 
 
-def move_axis(xp: Any, x: Array, source: int, destination: int) -> Array:
+def move_axis(xp: Namespace, x: Array, source: int, destination: int) -> Array:
     """Skips a move to the same place, which eager JAX would compile."""
     if x is None or source % x.ndim == destination % x.ndim:
         return x
     return xp.moveaxis(x, source, destination)
 
 
-def time_last(xp: Any, steps: Steps, axis: int) -> Steps:
+def time_last(xp: Namespace, steps: Steps, axis: int) -> Steps:
     return Steps(*(move_axis(xp, x, axis, -1) for x in steps))
 
 
-def without_gaps(xp: Any, steps: Steps, fn: Callable[[Steps], Array]) -> Array:
+def without_gaps(xp: Namespace, steps: Steps, fn: Callable[[Steps], Array]) -> Array:
     """`fn` of each row's counted steps, closed up, with the last of them marked as truncated."""
     if steps.counted is None:
         last = ~step_ahead(xp, xp.ones_like(steps.terminated))

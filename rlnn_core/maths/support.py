@@ -1,10 +1,11 @@
 """Top-k and top-p, as a floor under each row of logits."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
 
 SHARE = checks.Range(0.0, 1.0, "in (0, 1]", open_low=True)
 
@@ -22,7 +23,7 @@ class Support(NamedTuple):
         top_p = checks.number("top_p", top_p, SHARE)
         return None if top_k is None and top_p == 1 else cls(top_k, top_p)
 
-    def floor(self, xp: Any, logits: Array, chosen: Array = None) -> Array:
+    def floor(self, xp: Namespace, logits: Array, chosen: Array = None) -> Array:
         """Ties are all kept, and so is everything down to the logit `chosen`.
 
         It lies midway to the best logit left out, so that rounding moves no token across it.

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -25,7 +25,7 @@ _ABOVE_ONE = checks.Range(1.0, math.inf, "above 1", open_low=True)
 class Tokens(NamedTuple):
     """A batch as a surrogate sees it: every array is 0 where masked."""
 
-    call: Call[Any]
+    call: Call[object]
     log_probs: Array
     log_ratio: Array
     advantages: Array

@@ -4,7 +4,6 @@ They take `terminated` alone: a step that was only truncated bootstraps like any
 """
 
 import math
-from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -158,7 +157,9 @@ def td3_target_actions(
     return call.result(kinks.clip(xp, moved, lowest, highest))
 
 
-def backup(call: Call[Any], next_values: Array, terminated: Array, gamma: Any) -> Array:
+def backup(
+    call: Call[object], next_values: Array, terminated: Array, gamma: float | Array
+) -> Array:
     """The target from the call's `rewards`, which spread over a further axis of `next_values`."""
     rewards = call.constant("rewards")
     if next_values.ndim > rewards.ndim:

@@ -1,7 +1,5 @@
 """Rewards and advantages for tokens, with no critic. Arrays are [..., time]."""
 
-from typing import Any
-
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
@@ -79,7 +77,7 @@ def kl_shaped_rewards(
     return call.result(call.constant("token_rewards", counted) - kl_coef * kl)
 
 
-def _to_go(call: Call[Any], gamma: Any) -> tuple[Array, Array]:
+def _to_go(call: Call[object], gamma: object) -> tuple[Array, Array]:
     call.same_shape("mask")
     call.needs_axis("time")
     gamma, counted = call.setting("gamma", gamma, checks.UNIT), call.mask()

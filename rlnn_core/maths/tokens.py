@@ -1,7 +1,6 @@
 """Positions and masks for sequences of tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -68,6 +67,6 @@ def position_ids(mask: A) -> A:
     return call.result(call.xp.where(counted, _count_before(call, counted), 0))
 
 
-def _count_before(call: Call[Any], flags: Array) -> Array:
+def _count_before(call: Call[object], flags: Array) -> Array:
     ones = call.engine.as_index(flags)
     return call.xp.cumulative_sum(ones, axis=-1) - ones

@@ -1,7 +1,5 @@
 """Losses for a critic that predicts one number. The gradient flows to `values` alone."""
 
-from typing import Any
-
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
@@ -84,7 +82,7 @@ def clipped_value_loss(
 
 
 def clipped_errors(
-    call: Call[Any], clip_eps: Any, scale: Any, pessimistic: bool
+    call: Call[object], clip_eps: object, scale: object, pessimistic: bool
 ) -> tuple[Array, Array, Array]:
     """Each position's loss, whether the clip removed its gradient, and the mask."""
     call.same_shape()
@@ -103,14 +101,14 @@ def clipped_errors(
     return losses, ~follows, counted
 
 
-def huber(call: Call[Any], errors: Array, delta: Any) -> Array:
+def huber(call: Call[object], errors: Array, delta: float | Array) -> Array:
     """Written with its slope as a constant factor, so that nothing large is squared."""
     slope = kinks.clip(call.xp, call.engine.stop_gradient(errors), -delta, delta)
     return slope * (errors - 0.5 * slope)
 
 
 def reduce_weighted(
-    call: Call[Any], losses: Array, counted: Array, reduce: Reduce, denominator: Any
+    call: Call[object], losses: Array, counted: Array, reduce: Reduce, denominator: object
 ) -> Array:
     if call.given("weights"):
         call.has_shape("weights", losses.shape)
@@ -118,7 +116,7 @@ def reduce_weighted(
     return reduce_tokens(call, losses, counted, reduce, denominator)
 
 
-def read_errors(call: Call[Any], targets: str) -> tuple[Array, Array]:
+def read_errors(call: Call[object], targets: str) -> tuple[Array, Array]:
     """`values` less the constant called `targets`, and the mask."""
     call.same_shape()
     counted = call.mask()

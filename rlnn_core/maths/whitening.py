@@ -1,12 +1,13 @@
 """Zero mean and unit variance."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arguments.shortcut import are_shares, is_constant, shortcut
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.maths.magnitudes import gain_for
 from rlnn_core.maths.reductions import count, never_zero, zero_masked
 
@@ -46,11 +47,11 @@ def whiten(
 
 
 def standardize(
-    call: Call[Any],
+    call: Call[object],
     x: Array,
     counted: Array,
     ddof: int,
-    eps: Any = DEFAULT_EPS,
+    eps: float | Array = DEFAULT_EPS,
     eps_on: str = "variance",
 ) -> Array:
     """`whiten`, for an `x` that is already 0 wherever it does not count."""
@@ -75,7 +76,9 @@ class Spread(NamedTuple):
     gain: Array
 
 
-def spread(call: Call[Any], x: Array, counted: Array, ddof: int, floor: Any = 0.0) -> Spread:
+def spread(
+    call: Call[object], x: Array, counted: Array, ddof: int, floor: float | Array = 0.0
+) -> Spread:
     """The gain keeps the square of `floor` from overflowing too."""
     xp, ddof = call.xp, checks.whole_number("ddof", ddof, most=1)
     if math.prod(x.shape) == 0:
@@ -89,7 +92,7 @@ def spread(call: Call[Any], x: Array, counted: Array, ddof: int, floor: Any = 0.
     return Spread(centred, xp.sum(centred * centred) / never_zero(xp, n - ddof), gain)
 
 
-def _nearest_zero(xp: Any, low: Array, high: Array) -> Array:
+def _nearest_zero(xp: Namespace, low: Array, high: Array) -> Array:
     """The point of the counted values' range that is nearest 0.
 
     Subtracting it is exact for close values, so that the mean's rounding cannot pass for a spread.

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.engine.vocabulary_slices import EXCLUDED
 
 _ROTARY_BASE = 10_000.0
@@ -26,29 +26,29 @@ def attention_weights(rng: np.random.Generator, prefix: str, dim: int) -> dict[s
     return {f"{prefix}_{x}": dense_weight(rng, dim, dim) for x in ("query", "key", "value", "out")}
 
 
-def dense(xp: Any, x: Array, weight: Array) -> Array:
+def dense(xp: Namespace, x: Array, weight: Array) -> Array:
     """As one matrix product, which MLX would otherwise run once for each row of the batch."""
     flat = xp.reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))
     return xp.reshape(flat @ weight, (*x.shape[:-1], weight.shape[1]))
 
 
-def mean_square(xp: Any, x: Array) -> Array:
+def mean_square(xp: Namespace, x: Array) -> Array:
     return xp.sum(x * x, axis=-1, keepdims=True) / x.shape[-1]
 
 
-def rms_norm(xp: Any, x: Array, weight: Array, eps: Any = _NORM_EPS) -> Array:
+def rms_norm(xp: Namespace, x: Array, weight: Array, eps: float | Array = _NORM_EPS) -> Array:
     return x / xp.sqrt(mean_square(xp, x) + eps) * weight
 
 
-def less_mean(xp: Any, x: Array) -> Array:
+def less_mean(xp: Namespace, x: Array) -> Array:
     return x - xp.sum(x, axis=-1, keepdims=True) / x.shape[-1]
 
 
-def layer_norm(xp: Any, x: Array, weight: Array, bias: Array) -> Array:
+def layer_norm(xp: Namespace, x: Array, weight: Array, bias: Array) -> Array:
     return rms_norm(xp, less_mean(xp, x), weight, LAYER_EPS) + bias
 
 
-def sigmoid(xp: Any, x: Array) -> Array:
+def sigmoid(xp: Namespace, x: Array) -> Array:
     """Through tanh, which neither overflows nor has a kink."""
     return 0.5 + 0.5 * xp.tanh(0.5 * x)
 
@@ -88,7 +88,7 @@ def project(
     heads: int,
 ) -> Array:
     """From [batch, time, D] to [batch, heads, time, D / heads], rotated to any `places`."""
-    xp = engine.xp
+    xp: Namespace = engine.xp
     x = dense(xp, x, weights[f"{prefix}_{name}"])
     x = xp.moveaxis(xp.reshape(x, (*x.shape[:2], heads, x.shape[2] // heads)), 1, 2)
     return x if places is None else _rotated(engine, x, places)
@@ -104,7 +104,7 @@ def mix(
     allowed: Array,
 ) -> Array:
     """Attention over what `project` gave, back to [batch, Q, D]."""
-    xp = engine.xp
+    xp: Namespace = engine.xp
     scores = queries @ xp.moveaxis(keys, 2, 3) / math.sqrt(queries.shape[-1])
     if allowed is not None:
         scores = xp.where(allowed[:, None, :, :], scores, EXCLUDED)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ShapeError
 from rlnn_core.nn.mlp import HIDDEN_GAIN, MLP, orthogonal
 
@@ -96,7 +97,7 @@ class CNN:
         return self.head(engine, weights, xp.reshape(x, (*batch, stem.features)), *rest)
 
 
-def _covered(xp: Any, images: Array, layer: Convolution) -> Array:
+def _covered(xp: Namespace, images: Array, layer: Convolution) -> Array:
     """With zeros below and to the right, where the stride would otherwise miss the last pixels."""
     for axis, edge in ((1, np.s_[:, :1, ...]), (2, np.s_[:, :, :1, ...])):
         if short := -(images.shape[axis] - layer.kernel) % layer.stride:

@@ -1,7 +1,7 @@
 """A native module that is written once, and that holds state beside its parameters."""
 
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex, TypeVar
 
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import Array
@@ -27,9 +27,9 @@ class Layer:
         def __call__(self, *inputs: Any, **options: Any) -> Any: ...
         def __getattr__(self, name: str) -> Any: ...
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """Its class is made at run time, so pickle cannot find that by name."""
-        state = super().__reduce_ex__(max(protocol, 2))[2:]
+        state = super().__reduce_ex__(max(int(protocol), 2))[2:]
         return _blank, (type(self).__bases__[0], self.engine.name), *state
 
     def _widened(self, name: str) -> Array:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
@@ -50,7 +51,7 @@ class HostKernelEngine(BaseEngine):
         return self.adopt(kernels.reverse_scan(*views), x)
 
     def fused(
-        self, name: str, arrays: Sequence[Array], settings: Sequence[object]
+        self, name: str, arrays: Sequence[Array], settings: Sequence[Any]
     ) -> Sequence[Array] | None:
         views = self.host_views(arrays)
         outputs = None if views is None else self.on_host(name, views, settings)
