@@ -11,7 +11,10 @@ from rlnn_core.maths.surrogates import RatioClip
 
 @dataclass(frozen=True)
 class Preset:
-    """`preset[name]` is the keyword arguments for the rlnn function or class called `name`.
+    """The settings under which rlnn gives the numbers of the library `name`, at its `version`.
+
+    `settings` maps an rlnn function or class, by name, to its keyword arguments. Index the preset
+    for a copy of them, or print it for a table.
 
     >>> preset("trl")["group_advantages"]
     {'ddof': 1, 'eps': 0.0001, 'singleton': 'zero'}
@@ -27,6 +30,9 @@ class Preset:
                 f"preset {self.name} has nothing for {name!r}; {suggestion(name, self.settings)}"
             )
         return dict(self.settings[name])
+
+    def __repr__(self) -> str:
+        return f"<rlnn preset for {self.name} {self.version}: {', '.join(self.settings)}>"
 
     def __str__(self) -> str:
         rows = [(key, repr(value)) for key, value in self._flat().items()]

@@ -12,14 +12,14 @@ from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 
 
 class Estimate(NamedTuple, Generic[A]):
-    """Advantages for the policy and returns for the critic. Neither carries a gradient."""
+    """`advantages` for the policy and `returns` for the critic. Neither carries a gradient."""
 
     advantages: A
     returns: A
 
 
 class Loss(NamedTuple, Generic[A]):
-    """The value to minimise, and scalar arrays to log, which carry no gradient."""
+    """The `value` to minimise, and `metrics`: named scalar arrays to log, with no gradient."""
 
     value: A
     metrics: dict[str, A]
@@ -42,9 +42,11 @@ class Trajectory(_TrajectoryFields[A]):
 
     Arrays are [batch, time], except `group_ids` and `baselines`, which are [batch].
 
+    - `rewards`: what each step earned. Only this may be given by position.
     - `values`, `next_values`: the critic's value of each step's observation and of its true
       successor, which after a time limit is the final observation and not the next episode's first.
     - `terminated`: the step ended its episode for good. `truncated`: it was cut short.
+      `done` is refused, since it does not say which.
     - `mask`: the steps that count.
     - `log_ratios`: log π(a) − log μ(a), for data from another policy μ.
     - `group_ids`: rows with one id answer one prompt. `baselines`: a reward to beat, for each row.

@@ -22,7 +22,8 @@ class TensorData:
 
     Every rlnn function accepts it and then returns it, having checked its values. `data` is a
     number, nested lists, or any backend's array (on any device, needing a gradient or not), and is
-    copied. `shape` lays it out afresh, row by row.
+    copied. `shape` lays it out afresh, row by row. `dtype` is a NumPy dtype: floats may round to
+    it, but any other change of a value is refused.
 
     >>> TensorData([1, 2, 3, 4], (2, 2)).numpy()
     array([[1., 2.],

@@ -18,10 +18,14 @@ _SMALLEST, _LARGEST = 1e-20, 1e20
 
 
 class CoefficientState(NamedTuple, Generic[A]):
+    """All that `SteppedEntropy`, `ProportionalKL` or `DoublingKL` remembers, as scalar arrays.
+
+    - `level`: the number that the rule moves.
+    - `coefficient`: what to multiply the loss term by on the next step.
+    """
+
     level: A
-    """What the rule moves."""
     coefficient: A
-    """What to multiply the term by on the next step."""
 
 
 class _Rule(Controller[CoefficientState[Array]]):
@@ -66,8 +70,12 @@ class _Rule(Controller[CoefficientState[Array]]):
 class SteppedEntropy(_Rule):
     """An entropy bonus that steps up while entropy is at or below `target`, and otherwise down.
 
-    It stays in [0, maximum], and applies only after a step whose entropy was at or below the target
-    (He et al. 2025). Step it once for each optimiser step.
+    It applies only after a step whose entropy was at or below the target (He et al. 2025). Step it
+    once for each optimiser step.
+
+    - `step_size`: how far the coefficient moves each time.
+    - `initial`, `maximum`: where the coefficient starts, and its ceiling. Its floor is 0.
+    - `device`: where the state is kept, if not on the backend's default device.
     """
 
     _measures = "entropy"
@@ -109,7 +117,15 @@ class SteppedEntropy(_Rule):
 
 
 class ProportionalKL(_Rule):
-    """β ← β · (1 + clip(KL / target − 1, ±0.2) · samples / horizon) (Ziegler et al. 2019)."""
+    """A KL coefficient β that moves in proportion to the KL's error (Ziegler et al. 2019).
+
+        β ← β · (1 + clip(KL / target − 1, ±0.2) · samples / horizon)
+
+    - `target`: the KL divergence to aim for.
+    - `initial`: the first β.
+    - `horizon`: a number of samples. The larger it is, the more slowly β moves.
+    - `device`: where the state is kept, if not on the backend's default device.
+    """
 
     _measures = "kl"
 
@@ -151,7 +167,12 @@ class ProportionalKL(_Rule):
 
 
 class DoublingKL(_Rule):
-    """β doubles if KL > 1.5 · target, and halves if KL < target / 1.5 (Schulman et al. 2017)."""
+    """A KL coefficient β that doubles or halves to meet a target (Schulman et al. 2017).
+
+    - `target`: β doubles if KL > 1.5 · target, and halves if KL < target / 1.5.
+    - `initial`: the first β.
+    - `device`: where the state is kept, if not on the backend's default device.
+    """
 
     _measures = "kl"
 

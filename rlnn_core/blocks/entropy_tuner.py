@@ -12,7 +12,12 @@ from rlnn_core.maths.adam import adamw_step
 
 
 class EntropyTunerState(NamedTuple, Generic[A]):
-    """All that an `EntropyTuner` has learnt, as scalar arrays: saving this saves the tuner."""
+    """All that an `EntropyTuner` has learnt, as scalar arrays: saving this saves the tuner.
+
+    - `log_alpha`: the logarithm of the entropy's weight.
+    - `first_moment`, `second_moment`: AdamW's running means of the gradient and of its square.
+    - `steps`: how many steps it has taken.
+    """
 
     log_alpha: A
     first_moment: A
@@ -29,6 +34,10 @@ class EntropyTuner(Controller[EntropyTunerState[Array]]):
 
     `update` and `alpha` keep the state in `self.state`, for eager code. Compiled code holds the
     state itself, with the pure `init` and `step`.
+
+    - `lr`, `weight_decay`, `eps`: AdamW's learning rate, decay, and guard against dividing by 0.
+    - `initial_alpha`: the first α.
+    - `device`: where the state is kept, if not on the backend's default device.
     """
 
     def __init__(

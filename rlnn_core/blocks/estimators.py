@@ -34,7 +34,11 @@ def _flags(trajectory: Trajectory[Array]) -> dict[str, Array]:
 
 @dataclass(frozen=True)
 class GAE(Estimator):
-    """`gae`. Its returns are the λ-returns."""
+    """Generalised advantage estimation, as in `gae`. Its returns are the λ-returns.
+
+    - `gamma`: the discount.
+    - `lam`: λ, from 0 (trust the critic after one step) to 1 (trust only the rewards).
+    """
 
     gamma: float = 0.99
     lam: float = 0.95
@@ -52,7 +56,11 @@ class GAE(Estimator):
 
 @dataclass(frozen=True)
 class NStep(Estimator):
-    """`n_step_returns`, with those less `values` as advantages."""
+    """The returns of `n_step_returns`, and as advantages those returns less the critic's values.
+
+    - `n`: how many rewards to add up before the critic's value takes over.
+    - `gamma`: the discount.
+    """
 
     n: int
     _: KW_ONLY
@@ -79,7 +87,14 @@ class NStep(Estimator):
 
 @dataclass(frozen=True, kw_only=True)
 class VTrace(Estimator):
-    """`vtrace`."""
+    """Advantages and returns for data from another policy, as in `vtrace`.
+
+    - `gamma`: the discount.
+    - `lam`: λ, from 0 (trust the critic after one step) to 1 (trust only the rewards).
+    - `rho_max`: the cap on the importance ratio that weighs each step's error in the returns.
+    - `c_max`: the cap on the ratio that carries later errors back.
+    - `pg_rho_max`: the cap on the ratio that weighs the advantages.
+    """
 
     gamma: float = 0.99
     lam: float = 1.0
@@ -100,7 +115,13 @@ class VTrace(Estimator):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenGAE(Estimator):
-    """`masked_gae`. Each row is one episode."""
+    """GAE over the counted tokens of each row, as in `masked_gae`. Each row is one episode.
+
+    - `gamma`: the discount.
+    - `lam`: λ, from 0 (trust the critic after one step) to 1 (trust only the rewards).
+    - `whiten`: give the batch's advantages a mean of 0 and a variance of 1.
+    - `ddof`: the variance for whitening is divided by n − `ddof`, which is 0 or 1.
+    """
 
     gamma: float = 1.0
     lam: float = 0.95
@@ -121,7 +142,11 @@ class TokenGAE(Estimator):
 
 @dataclass(frozen=True, kw_only=True)
 class ReinforcePlusPlus(Estimator):
-    """`reinforce_pp_advantages`. Each row is one episode."""
+    """Whitened rewards-to-go, as in `reinforce_pp_advantages`. Each row is one episode.
+
+    - `gamma`: the discount.
+    - `ddof`: the variance for whitening is divided by n − `ddof`, which is 0 or 1.
+    """
 
     gamma: float = 1.0
     ddof: int = 0
@@ -136,7 +161,10 @@ class ReinforcePlusPlus(Estimator):
 
 @dataclass(frozen=True)
 class ReMax(Estimator):
-    """`remax_advantages`. Each row is one episode."""
+    """Rewards-to-go less the greedy answer's reward, as in `remax_advantages`.
+
+    Each row is one episode, and the trajectory's `baselines` holds its greedy reward.
+    """
 
     requires: ClassVar[tuple[str, ...]] = ("baselines",)
 

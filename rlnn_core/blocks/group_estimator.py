@@ -19,7 +19,14 @@ class GroupAdvantage(Estimator):
     """`group_advantages` of each row's total reward, given to each of its counted tokens.
 
     A row with a NaN reward, or with nothing counted, is unscored. The returns are each row's total.
-    `whiten` then whitens over all scored tokens: with `scale="none"`, REINFORCE++ with a baseline.
+
+    - `baseline`: subtract the group's `"mean"`, or that of its other members, `"leave_one_out"`.
+    - `scale`: divide by the standard deviation of the `"group"` or the `"batch"`, or by `"none"`.
+    - `ddof`: a variance is divided by n − `ddof`.
+    - `eps`: added to the standard deviation.
+    - `singleton`: a group of one gets `"zero"`, or its own `"reward"`.
+    - `whiten`: then whiten over all scored tokens. With `scale="none"`, that is REINFORCE++ with a
+      baseline.
     """
 
     baseline: groups.Baseline = "mean"

@@ -44,7 +44,17 @@ class _PolicyLoss(Bound):
 
 @dataclass(frozen=True)
 class SurrogateLoss(_PolicyLoss):
-    """`policy_loss`, with its settings held."""
+    """A policy loss built from parts: `policy_loss`, with its settings held.
+
+    - `surrogate`: each token's loss from its ratio and advantage, such as `RatioClip` or `CISPO`.
+    - `ratio`: a probability ratio for each `"token"`, or for each `"row"`. `"row_token"` has the
+      row's value and each token's own gradient.
+    - `advantages_per`: whether an advantage comes for each `"token"` or each `"row"`.
+    - `kl_coef`: the weight of the KL divergence from `ref_log_probs`.
+    - `kl_estimator`: which of `reference_kl_penalty`'s estimates of that divergence to use.
+    - `kl_cap`: the most that one token's estimate may be.
+    - `reduce`: how the tokens' losses become one, as in `aggregate`.
+    """
 
     surrogate: Surrogate = field(default_factory=RatioClip)
     _: KW_ONLY
@@ -84,7 +94,14 @@ SurrogateLoss.surrogate = PPO_CLIP
 
 @dataclass(frozen=True)
 class ClippedPolicyLoss(_PolicyLoss):
-    """`ppo_policy_loss`, with the metrics of `policy_loss`."""
+    """PPO's clipped loss, as in `ppo_policy_loss`, with the metrics of `policy_loss`.
+
+    - `clip_eps`: how far the probability ratio may move from 1.
+    - `clip_eps_high`: how far it may rise, if not by `clip_eps`.
+    - `dual_clip`: if given, a negative advantage A costs at most −dual_clip · A (Ye et al. 2020).
+    - `advantages_per`: whether an advantage comes for each `"token"` or each `"row"`.
+    - `reduce`: how the tokens' losses become one, as in `aggregate`.
+    """
 
     clip_eps: float = 0.2
     _: KW_ONLY

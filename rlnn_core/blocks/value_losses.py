@@ -48,7 +48,13 @@ class _ValueLoss(Bound, ABC):
 
 @dataclass(frozen=True)
 class ClippedValueLoss(_ValueLoss):
-    """`clipped_value_loss`, with the metrics `clip_fraction` and `count`."""
+    """PPO's value loss, as in `clipped_value_loss`, with the metrics `clip_fraction` and `count`.
+
+    - `clip_eps`: how far a value may move from its old value.
+    - `scale`: the factor on the squared error.
+    - `pessimistic`: take the larger of the clipped and unclipped errors, not just the clipped.
+    - `reduce`: how the tokens' losses become one, as in `aggregate`.
+    """
 
     clip_eps: float = 0.2
     _: KW_ONLY
@@ -66,9 +72,11 @@ class ClippedValueLoss(_ValueLoss):
 
 @dataclass(frozen=True)
 class HuberValueLoss(_ValueLoss):
-    """`huber_value_loss`, which at `delta=math.inf` is ½ · (V − R)². It never reads `old_values`.
+    """A loss that is linear in large errors, as in `huber_value_loss`. It never reads `old_values`.
 
-    Its `clip_fraction` is the share of errors beyond `delta`.
+    - `delta`: the error at which it turns linear. At `math.inf` the loss is ½ · (V − R)². The
+      metric `clip_fraction` is the share of errors beyond `delta`.
+    - `reduce`: how the tokens' losses become one, as in `aggregate`.
     """
 
     delta: float = 1.0

@@ -20,10 +20,14 @@ _BASELINES, _SCALES, _SINGLETONS = get_args(Baseline), get_args(Scale), get_args
 
 
 class GroupSignal(NamedTuple, Generic[A]):
+    """What `group_signal` returns.
+
+    - `keep`: for each sample, whether it is scored and its group's rewards are not all equal.
+    - `unscored`: how many samples have no reward.
+    """
+
     keep: A
-    """For each sample: it is scored, and its group's rewards are not all equal."""
     unscored: A
-    """How many samples have no reward."""
 
 
 def group_advantages(

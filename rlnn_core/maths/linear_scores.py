@@ -18,6 +18,12 @@ _ROWS_SORTED_AT_ONCE = 64
 
 
 class TokenScores(NamedTuple, Generic[A]):
+    """What `linear_log_probs` returns with `entropy=True`. Both are 0 where masked.
+
+    - `log_probs`: each token's log-probability.
+    - `entropy`: the entropy of the distribution at each token's place.
+    """
+
     log_probs: A
     entropy: A
 

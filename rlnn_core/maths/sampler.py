@@ -11,10 +11,14 @@ from rlnn_core.maths.reductions import never_zero, row_lengths, zero_masked
 
 
 class SamplerWeights(NamedTuple, Generic[A]):
+    """What `sampler_weights` returns.
+
+    - `weights`: one for each token, and 0 where masked. Pass them to `policy_loss`.
+    - `effective_sample_size`: (Σw)² / Σw², as a number of tokens or of rows.
+    """
+
     weights: A
-    """One for each token, and 0 where masked: the `weights` of `policy_loss`."""
     effective_sample_size: A
-    """(Σw)² / Σw², as a number of tokens or of rows."""
 
 
 def sampler_weights(

@@ -13,17 +13,25 @@ from rlnn_core.maths.distributions import gaussian_parameters, normal_log_densit
 
 
 class SquashedSample(NamedTuple, Generic[A]):
+    """What `TanhGaussian.sample` returns.
+
+    - `actions`: the sample, within the bounds.
+    - `log_probs`: its log-density, summed over dimensions.
+    - `pre_tanh`: the sample before tanh. Store this to score the action again: near a bound, the
+      action has lost it to rounding.
+    """
+
     actions: A
     log_probs: A
     pre_tanh: A
-    """Store this to score the action again: near a bound, the action has lost it to rounding."""
 
 
 class TanhGaussian(NamedTuple, Generic[A]):
     """tanh of a `Gaussian`, stretched to [low, high] (Haarnoja et al. 2018).
 
-    The bounds are numbers or [dimensions]. The log-density includes the stretch, and comes from the
-    sample before tanh, so it stays right where tanh saturates.
+    `mean` and `log_std` are the Gaussian's. The bounds `low` and `high` are numbers or
+    [dimensions]. The log-density includes the stretch, and comes from the sample before tanh, so it
+    stays right where tanh saturates.
 
     >>> import numpy as np
     >>> TanhGaussian(np.zeros((1, 1)), np.zeros(1), low=0.0, high=4.0).mode()

@@ -53,7 +53,7 @@ class Surrogate(ABC):
 
 @dataclass(frozen=True)
 class Reinforce(Surrogate):
-    """−A · log π (Williams 1992)."""
+    """−A · log π, for an advantage A, with no ratio and no clip (Williams 1992)."""
 
     uses_ratio: ClassVar[bool] = False
 
@@ -83,10 +83,13 @@ class _TwoSided(Surrogate):
 
 @dataclass(frozen=True, kw_only=True)
 class RatioClip(_TwoSided):
-    """−min(ρ · A, clip(ρ, 1 − clip_eps, 1 + clip_eps_high) · A) (Schulman et al. 2017).
+    """PPO's −min(ρ · A, clip(ρ, 1 − clip_eps, 1 + clip_eps_high) · A) (Schulman et al. 2017).
 
-    `clip_eps_high` defaults to `clip_eps`. With `dual_clip` = c, the loss of a negative advantage
-    is at most −c · A (Ye et al. 2020).
+    ρ is the probability ratio, and A the advantage.
+
+    - `clip_eps`: how far the probability ratio may move from 1.
+    - `clip_eps_high`: how far it may rise, if not by `clip_eps`.
+    - `dual_clip`: if given, a negative advantage A costs at most −dual_clip · A (Ye et al. 2020).
     """
 
     dual_clip: float | None = None
@@ -112,9 +115,12 @@ class RatioClip(_TwoSided):
 
 @dataclass(frozen=True)
 class LogRatioClip(_TwoSided):
-    """−A · ρ, from token log-ratios held to [−clip_eps, clip_eps_high] on the side that A favours.
+    """−A · ρ, with each token's log-ratio clipped on the side that its advantage A favours.
 
     With `ratio="row"` this is GMPO (Zhao et al. 2025).
+
+    - `clip_eps`: how far a log-ratio may move from 0.
+    - `clip_eps_high`: how far it may rise, if not by `clip_eps`.
     """
 
     def per_token(self, tokens: Tokens) -> tuple[Array, Array]:
@@ -129,7 +135,8 @@ class LogRatioClip(_TwoSided):
 class CISPO(Surrogate):
     """−clip(ρ, min_ratio, max_ratio) · A · log π, with the weight held constant (MiniMax 2025).
 
-    A clipped token keeps its gradient.
+    `min_ratio` and `max_ratio` bound the probability ratio ρ, which weighs the advantage A. A
+    clipped token keeps its gradient.
     """
 
     min_ratio: float = 0.0
@@ -151,7 +158,8 @@ class CISPO(Surrogate):
 class SAPO(Surrogate):
     """−A · (4 / τ) · sigmoid(τ · (ρ − 1)), a smooth gate in place of a clip (Gao et al. 2025).
 
-    τ is `tau_pos` where A > 0, and otherwise `tau_neg`.
+    τ is `tau_pos` where the advantage A is positive, and otherwise `tau_neg`. The larger it is, the
+    sooner the gradient fades as the probability ratio ρ leaves 1.
     """
 
     tau_pos: float = 1.0
