@@ -45,7 +45,8 @@ class Engine(Protocol):
 class BaseEngine(ABC):
     """An `Engine` with a default for every optional member.
 
-    Overriding `value_and_grad` reaches the gradient level, and `runtime` the training level.
+    A subclass sets its `name` and its array namespace `xp`, and writes the four abstract methods.
+    With `value_and_grad` it has gradients and can train, and `runtime` brings native training.
     The hot operations are written in `xp` here, and a backend may replace any with a kernel.
     """
 
