@@ -95,23 +95,40 @@ class PretrainedModel(LanguageModel, HasStoredNames, Exportable, Protocol):
 
 
 class Sampling(NamedTuple):
+    """How completions are to be drawn.
+
+    Attributes:
+        max_new_tokens: The longest completion.
+        stop_ids: The tokens that end one.
+        temperature: Logits are divided by it. 0 is greedy.
+        top_k: Draw only from so many likeliest tokens, or from all if None.
+        top_p: Draw only from the likeliest tokens that together have this probability.
+    """
+
     max_new_tokens: int
     stop_ids: tuple[int, ...]
     temperature: float = 1.0
-    """0 is greedy."""
     top_k: int | None = None
     top_p: float = 1.0
 
 
 class Completions(NamedTuple):
+    """What a `Sampler` gives: one row for each prompt.
+
+    Attributes:
+        token_ids: Each row ends with its stop token, unless it reached the limit.
+        log_probs: Of those tokens under the sampler. If given, its mismatch with the model is
+            corrected.
+    """
+
     token_ids: list[list[int]]
-    """Each ends with its stop token, unless it reached the limit."""
     log_probs: list[list[float]] | None = None
-    """Of those tokens under the sampler. If given, its mismatch with the model is corrected."""
 
 
 @runtime_checkable
 class Sampler(Protocol):
+    """Draws completions in place of the model that trains."""
+
     def __call__(
         self,
         model: Any,
@@ -128,6 +145,8 @@ class Sampler(Protocol):
 
 @runtime_checkable
 class Tokenizer(Protocol):
+    """Between text and token ids. `stop_ids` are the tokens that end a completion."""
+
     @property
     def stop_ids(self) -> tuple[int, ...]: ...
 

@@ -67,6 +67,8 @@ class CachedMemoryModel(Protocol):
 
 @runtime_checkable
 class MemoryCritic(Protocol):
+    """Memory RL's value function: native modules, and a pure method that is handed them."""
+
     @property
     def parts(self) -> Parts:
         """`critic_encoder` and `critic_head`. Either may be left out."""
@@ -86,6 +88,8 @@ class TurnMarkers(NamedTuple):
 
 @runtime_checkable
 class TurnTokenizer(Protocol):
+    """Between the text of a query or an answer and its token ids, for memory RL."""
+
     @property
     def vocab_size(self) -> int: ...
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.mrl import MemoryModelConfig
 from rlnn_core.engine import BaseEngine
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.memory_rl.factories import MemoryFactories
 from rlnn_core.memory_rl.protocols import Parts
 from rlnn_core.nn.attention import (
@@ -160,11 +160,11 @@ class _KeyValueCache:
         return mix(self.engine, held, name, by_head("query", x, places), keys, values, seen)
 
 
-def _looked_up(xp: Any, table: Array, ids: Array) -> Array:
+def _looked_up(xp: Namespace, table: Array, ids: Array) -> Array:
     return xp.reshape(xp.take(table, xp.reshape(ids, (-1,)), axis=0), (*ids.shape, table.shape[1]))
 
 
-def _masked_mean(xp: Any, x: Array, mask: Array) -> Array:
+def _masked_mean(xp: Namespace, x: Array, mask: Array) -> Array:
     total = xp.sum(xp.where(mask[..., None], x, 0.0), axis=1)
     return total / xp.sum(xp.astype(mask, x.dtype), axis=1, keepdims=True)
 

@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeAlias
 from rlnn_core.arguments.call import Call, family_of
 from rlnn_core.arrays import A, Array
 from rlnn_core.config.memory_reward import MemoryRewardConfig
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.engine.registry import engine_of
 from rlnn_core.errors import (
     ArgumentTypeError,
@@ -29,15 +30,24 @@ Text: TypeAlias = Mapping[str, A] | tuple[A, A]
 
 
 class RewardMode(IntEnum):
+    """How an answer should relate to the turn that was saved in memory.
+
+    Attributes:
+        STANDARD: The topic goes on, so likeness to the saved turn earns reward.
+        NEGATIVE: The topic has changed, so likeness to the saved turn costs reward.
+        LONG_RANGE: An old topic is back, so likeness to the turns between costs reward.
+    """
+
     STANDARD = 1
     NEGATIVE = 2
-    """The topic has changed, so likeness to the saved turn costs reward."""
     LONG_RANGE = 3
-    """An old topic is back, so likeness to the turns between costs reward."""
 
 
 class RewardTerms(NamedTuple, Generic[A]):
-    """The rewards and their terms, each [batch], and the running mean, [batch, features]."""
+    """The `rewards`, and their terms `bleu`, `cosine` and `length`, each [batch].
+
+    `running_mean` is the embedding of the earlier turns, [batch, features].
+    """
 
     rewards: A
     bleu: A
@@ -50,6 +60,7 @@ class MemoryReward:
     """Scores answers on any backend, with no gradient.
 
     `embedding` is a [vocabulary, features] table, or a function from ids to their vectors.
+    `config` is a `MemoryRewardConfig`, which weighs the terms.
 
     >>> import numpy as np
     >>> answer = np.array([[1, 2]]), np.array([[1, 1]])
@@ -68,6 +79,10 @@ class MemoryReward:
             )
         self.embedding, self.config = embedding, config or MemoryRewardConfig()
         self.running_mean: Array = None
+
+    def __repr__(self) -> str:
+        table = "a function" if callable(self.embedding) else tuple(self.embedding.shape)
+        return f"<MemoryReward with embedding {table}>"
 
     def __call__(
         self,
@@ -164,7 +179,7 @@ class _Read(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    xp: Any
+    xp: Namespace
     config: MemoryRewardConfig
     mode: RewardMode
     generated: _Read

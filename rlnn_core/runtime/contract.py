@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
@@ -26,7 +27,15 @@ CLIP_EPS = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class Adam:
-    """AdamW with bias correction. Every setting is stated, as the frameworks' defaults differ."""
+    """AdamW with bias correction. Every setting is stated, as the frameworks' defaults differ.
+
+    Args:
+        beta1: The decay of the gradient's running mean.
+        beta2: The decay of its running mean square.
+        eps: Added to the root of that mean square.
+        weight_decay: Each step shrinks the weights by this times the learning rate.
+        max_grad_norm: A longer gradient is scaled down to this.
+    """
 
     beta1: float = 0.9
     beta2: float = 0.999
@@ -39,7 +48,7 @@ class Adam:
         checks.settings(self, weight_decay=checks.NON_NEGATIVE, max_grad_norm=checks.POSITIVE_LIMIT)
 
 
-def rounding_factor(xp: Any, settings: Adam, step: Array) -> Array:
+def rounding_factor(xp: Namespace, settings: Adam, step: Array) -> Array:
     """What the learning rate needs if Adam takes its 1 − βᵗ in float32, as optax and MLX do.
 
     That loses three digits on the first steps, which is enough to part two runs of PPO.

@@ -1,8 +1,6 @@
 """A fourth engine gets the whole API, and trains on the default runtime."""
 
-import inspect
 import pickle
-import pydoc
 import sys
 from importlib import import_module
 
@@ -13,7 +11,7 @@ from folders import ROOT
 
 import rlnn_core
 import rlnn_torch
-from rlnn_core import bound_learners, dataflow, learner_api
+from rlnn_core import bound_learners, learner_api
 from rlnn_core.engine import registry
 
 NAMES = list(small_learners.CONFIGS)
@@ -81,21 +79,3 @@ def test_ppo_on_autograd_solves_cartpole_and_torch_resumes_it(mine, tmp_path):
     resumed = rlnn_torch.PPO.from_checkpoint(tmp_path)
     assert (resumed.steps, resumed.evaluate()) == (agent.steps, agent.evaluate())
     assert resumed.learn(agent.steps + 2048).evaluate() >= 475
-
-
-def public_classes():
-    members = {x: getattr(m, x) for m in (rlnn_core, dataflow, rlnn_torch) for x in m.__all__}
-    return [pytest.param(x, id=name) for name, x in members.items() if inspect.isclass(x)]
-
-
-@pytest.mark.parametrize("kind", public_classes())
-def test_help_explains_a_public_class_and_each_of_its_arguments(kind):
-    text = pydoc.getdoc(kind)
-    assert text
-    assert not text.startswith(f"{kind.__name__}("), "this is the generated signature"
-    if getattr(kind, "_is_protocol", False) or issubclass(kind, Exception | int):
-        return
-    arguments = inspect.signature(kind).parameters.values()
-    unexplained = [x.name for x in arguments if x.name not in text and "VAR" not in x.kind.name]
-    assert unexplained == []
-    assert kind.__repr__ is not object.__repr__

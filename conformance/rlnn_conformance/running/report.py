@@ -21,19 +21,31 @@ _UNTESTED = Range()
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one check.
+
+    Attributes:
+        check: Its id, which `select` takes.
+        family: The group of formulas that its subject is in.
+        level: `arrays`, `gradients` or `training`.
+        promise: What it checks, in a sentence.
+        status: `passed`, `failed`, `warning`, `skipped` or `expected failure`.
+        message: What went wrong, with the input and both values; or why it was skipped or excused.
+        draws: The choices that make its failing input again.
+        snippet: Python that raises the same failure again.
+        cause: Shared by the failures and warnings of one finding: a description, or a check's id.
+        tested: The range of the inputs that it tried.
+    """
+
     check: str
     family: str
     level: str
     promise: str
     status: Status
     message: str = ""
-    """What went wrong, with the input and both values; or why it was skipped or excused."""
     draws: tuple[int | str, ...] = ()
     snippet: str = ""
-    """Python that raises the same failure again."""
     _: KW_ONLY
     cause: str = ""
-    """Shared by the failures and warnings of one finding: a description, or a check's id."""
     tested: Range = _UNTESTED
 
     @property
@@ -50,7 +62,7 @@ class Result:
 
 
 class Finding(NamedTuple):
-    """One cause: the result that shows it best, and the other checks that it breaks."""
+    """One cause: the `result` that shows it best, and the `others` that it also breaks."""
 
     result: Result
     others: tuple[Result, ...]
@@ -66,18 +78,28 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
+    """What a run of the suite found. Print it for a summary.
+
+    Attributes:
+        subject: The backend or function that was checked.
+        results: One for each check.
+        examples: The budget of each check.
+        seed: The same seed gives the same report.
+        notes: Anything else that a reader should know.
+        conventions: Those that explain a function's values, where they differ from rlnn's.
+        complete: False until the last check is done. Until then it is not ok, and has no level.
+        available: How many checks there are without `select`.
+    """
+
     subject: str
     results: tuple[Result, ...]
     examples: int
     seed: int
     notes: tuple[str, ...] = ()
     conventions: tuple[str, ...] = ()
-    """The conventions that explain a function's values, where they differ from rlnn's."""
     _: KW_ONLY
     complete: bool = True
-    """False until the last check is done. An incomplete report is not ok, and has no level."""
     available: int | None = None
-    """How many checks there are without `select`."""
 
     @property
     def failures(self) -> list[Result]:

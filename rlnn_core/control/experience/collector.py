@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.control.envs.vector import Vector
 from rlnn_core.control.envs.spaces import ActionDecoder, ObservationEncoder
+from rlnn_core.control.envs.vector import Vector
 from rlnn_core.control.experience.normalizers import ObservationNormalizer
 from rlnn_core.control.experience.rollout import Rollout, along_time
 from rlnn_core.errors import DivergedError, EnvError

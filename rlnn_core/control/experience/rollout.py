@@ -9,34 +9,49 @@ from rlnn_core.arrays import HostArray
 
 
 class Rollout(NamedTuple):
-    """Consecutive steps. The leading axes are [environments, time]."""
+    """Consecutive steps. The leading axes are [environments, time].
+
+    Attributes:
+        observations: What the policy saw.
+        actions: As the policy drew them, before any stretching or clipping to the action space.
+        rewards: What each step earned.
+        next_observations: Each step's true successor: at an episode's end, its final observation.
+        terminated: Whether the episode reached a true end.
+        truncated: Whether it was cut short, as by a time limit.
+        mask: The steps that are real transitions, or None if all are.
+    """
 
     observations: HostArray
     actions: HostArray
-    """As the policy drew them, before any stretching or clipping to the action space."""
     rewards: HostArray
     next_observations: HostArray
-    """Each step's true successor: at an episode's end, its final observation."""
     terminated: HostArray
     truncated: HostArray
     mask: HostArray | None = None
-    """The steps that are real transitions, or None if all are."""
 
 
 class Transitions(NamedTuple):
-    """Steps in no order, as a replay buffer gives them. The leading axis is [batch]."""
+    """Steps in no order, as a replay buffer gives them. The leading axis is [batch].
+
+    Each may stand for a window of k consecutive steps.
+
+    Attributes:
+        observations: At the window's start.
+        actions: Indices from 0, or vectors in [−1, 1].
+        rewards: The window's discounted sum.
+        next_observations: At its end.
+        terminated: Whether the episode reached a true end there.
+        discounts: γ^(k − 1), or None if each is one step.
+        weights: Importance weights, or None if all are 1.
+    """
 
     observations: HostArray
     actions: HostArray
-    """Indices from 0, or vectors in [−1, 1]."""
     rewards: HostArray
-    """Of a window of k steps, their discounted sum."""
     next_observations: HostArray
     terminated: HostArray
     discounts: HostArray | None = None
-    """γ^(k − 1) for a window of k steps, or None if each is one step."""
     weights: HostArray | None = None
-    """Importance weights, or None if all are 1."""
 
 
 def along_time(steps: Sequence[Rollout]) -> Rollout:

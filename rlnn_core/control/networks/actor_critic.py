@@ -37,12 +37,19 @@ _FUSED_METRICS = (
 
 
 class ActorCritic(Network):
-    """An `actor` and a `critic` under one optimiser. They may share layers.
+    """An actor and a critic under one optimiser. They may share layers.
 
-    The actor returns logits if `discrete`, and otherwise (mean, log_std), or the two side by side.
-    The critic returns [batch] or [batch, 1]. `policy_loss` and `value_loss` replace the clipped
-    ones, and then keep their own ε. With `data_parallel`, each rank's step takes its own rows, and
-    is that of all their rows together.
+    Args:
+        actor: A module that returns logits if `discrete`, and otherwise (mean, log_std), or the
+            two side by side.
+        critic: A module that returns [batch] or [batch, 1].
+        discrete: Whether actions are indices.
+        learning_rate: The optimiser's, until `set_learning_rate`.
+        adam: An `Adam(...)` with its other settings.
+        policy_loss, value_loss: These replace the clipped losses, and then keep their own ε.
+        seed: Of the noise that actions are drawn with.
+        device: Where the modules go. By default, the best device present.
+        data_parallel: Each rank's step takes its own rows, and is that of all their rows together.
     """
 
     actor: Module

@@ -35,9 +35,16 @@ class _Actor(Network):
 
 
 class StochasticPolicy(_Actor):
-    """tanh of the Gaussian that `actor` returns: (mean, log_std), or the two side by side.
+    """A Gaussian policy squashed by tanh, for SAC.
 
-    log_std is held within [−20, 2]. `actor_loss` is called as `sac_actor_loss` is.
+    Args:
+        actor: A module that returns (mean, log_std), or the two side by side. log_std is held
+            within [−20, 2].
+        learning_rate: The optimiser's, until `set_learning_rate`.
+        adam: An `Adam(...)` with its other settings.
+        actor_loss: It is called as `sac_actor_loss` is.
+        seed: Of the noise that actions are drawn with.
+        device: Where the modules go. By default, the best device present.
     """
 
     actor: Module
@@ -114,9 +121,15 @@ class StochasticPolicy(_Actor):
 
 
 class DeterministicPolicy(_Actor):
-    """max_action · tanh of what `actor` returns, and a target copy of it.
+    """A policy that gives one action, with a target copy, for TD3.
 
-    `actor_loss` is called as `td3_actor_loss` is.
+    Args:
+        actor: A module from observations to [batch, actions].
+        max_action: An action is this times the tanh of what `actor` returns.
+        learning_rate: The optimiser's, until `set_learning_rate`.
+        adam: An `Adam(...)` with its other settings.
+        actor_loss: It is called as `td3_actor_loss` is.
+        device: Where the modules go. By default, the best device present.
     """
 
     actor: Module

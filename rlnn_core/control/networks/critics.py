@@ -32,9 +32,14 @@ class _Critic(Network):
 
 
 class QFunction(_Critic):
-    """A module `q` from observations to [batch, actions], and a target copy of it.
+    """The values of discrete actions, with a target copy, for DQN.
 
-    `value_loss` replaces the mean squared error. It is given `weights=` when there are any.
+    Args:
+        q: A module from observations to [batch, actions].
+        learning_rate: The optimiser's, until `set_learning_rate`.
+        adam: An `Adam(...)` with its other settings.
+        value_loss: Replaces the mean squared error. It is given `weights=` when there are any.
+        device: Where the modules go. By default, the best device present.
     """
 
     q: Module
@@ -100,9 +105,14 @@ class QFunction(_Critic):
 
 
 class ContinuousQFunction(_Critic):
-    """Twin modules from (observations, actions) to [batch] or [batch, 1], and their targets.
+    """Twin values of continuous actions, with target copies, for SAC and TD3.
 
-    `value_loss` replaces the mean squared error.
+    Args:
+        q1, q2: Modules from (observations, actions) to [batch] or [batch, 1].
+        learning_rate: The optimiser's, until `set_learning_rate`.
+        adam: An `Adam(...)` with its other settings.
+        value_loss: Replaces the mean squared error.
+        device: Where the modules go. By default, the best device present.
     """
 
     q1: Module

@@ -13,32 +13,47 @@ from rlnn_core.storage.files import Location
 
 
 class Sample(NamedTuple, Generic[A]):
+    """The `actions` that a policy drew, and their `log_probs`, one for each row."""
+
     actions: A
     log_probs: A
 
 
 class Evaluation(NamedTuple, Generic[A]):
+    """For each row: the `log_probs` of its action, the policy's `entropy`, and critic `values`."""
+
     log_probs: A
     entropy: A
     values: A
 
 
 class TDStep(NamedTuple, Generic[A]):
+    """What one `td_step` measured.
+
+    `loss` is a scalar, `td_errors` is Q − target for each row, and `grad_norm` is before clipping.
+    """
+
     loss: A
     td_errors: A
-    """Q − target, for each row."""
     grad_norm: A
 
 
 class PPOStepConfig(NamedTuple):
-    """The settings of one `ppo_step`. Changing a number compiles nothing again."""
+    """The settings of one `ppo_step`. Changing a number compiles nothing again.
+
+    Args:
+        clip_eps: How far the probability ratio may move from 1.
+        value_coef: The value loss's weight.
+        entropy_coef: The entropy bonus's weight.
+        max_grad_norm: A longer gradient is scaled down to this.
+        clip_value: Whether values are clipped too, by the same `clip_eps`.
+    """
 
     clip_eps: float = 0.2
     value_coef: float = 0.5
     entropy_coef: float = 0.01
     max_grad_norm: float = 0.5
     clip_value: bool = True
-    """Whether values are clipped too, by the same `clip_eps`."""
 
 
 class _Trainable(Protocol):
