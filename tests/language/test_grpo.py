@@ -43,7 +43,7 @@ def assert_close(ours, theirs, atol):
 def plain_log_probs(model, sequences=SEQUENCES):
     """Each row alone through transformers, with no cache and no padding."""
     table = torch.zeros(len(sequences.prompts), sequences.width)
-    for row, (prompt, completion) in enumerate(zip(*sequences, strict=True)):
+    for row, (prompt, completion) in enumerate(zip(*sequences[:2], strict=True)):
         logits = model(torch.tensor([[*prompt, *completion]])).logits[0, len(prompt) - 1 : -1]
         table[row, : len(completion)] = logits.log_softmax(-1)[range(len(completion)), completion]
     return table

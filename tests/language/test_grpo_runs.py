@@ -82,7 +82,7 @@ def interrupt(agent, record):
 
 def test_an_interrupted_run_ends_where_an_unbroken_one_does(monkeypatch, tmp_path):
     assert train("--out", "unbroken") == 0
-    assert train("callbacks=test_grpo_runs:interrupt") == 130
+    assert train(f"callbacks={__name__}:interrupt") == 130
     monkeypatch.chdir("out")
     assert main(["resume", "first"]) == 0
     models = [

@@ -207,7 +207,7 @@ def fragile(completions, **_):
 @pytest.mark.parametrize(
     ("reward", "words"),
     [
-        ("test_text:fragile", "reward fragile raised ValueError.* completion 'x' of data, row 2"),
+        (f"{__name__}:fragile", "reward fragile raised ValueError.* completion 'x' of data, row 2"),
         (lambda completions: 1.0, "must return 3 scores"),
         (lambda completions: [0, np.inf, 0], "finite number or None, got inf for .* row 2"),
         (lambda completions: completions, "got '0'"),

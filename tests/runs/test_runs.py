@@ -78,7 +78,7 @@ def interrupt(agent, record):
 def test_a_signal_saves_and_exits(number, capsys, monkeypatch):
     monkeypatch.setenv("STOP_WITH", str(int(number)))
     usual = signal.getsignal(number)
-    assert train("callbacks=test_runs:interrupt") == 128 + number
+    assert train(f"callbacks={__name__}:interrupt") == 128 + number
     assert "rlnn resume run" in capsys.readouterr().err
     assert (checkpoints(), signal.getsignal(number)) == (["checkpoint-64"], usual)
     assert main(["resume", "run"]) == 0
