@@ -29,6 +29,7 @@ _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_s
 class JaxEngine(HostKernelEngine):
     name = "jax"
     xp = jax_xp
+    compiles_each_operation = True
 
     def owns(self, value: object) -> bool:
         return isinstance(value, jax.Array)

@@ -54,6 +54,8 @@ class BaseEngine(ABC):
     xp: Any
     chosen_device: str | None = None
     """Set only inside `on_device`."""
+    compiles_each_operation = False
+    """Whether eager code compiles for each new shape. The suite then compiles large calls whole."""
 
     @abstractmethod
     def owns(self, value: object) -> bool: ...

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from rlnn_conformance.inputs.real_draw import RealDraw
 from rlnn_conformance.inputs.scenes import LARGE, SMALL, VALUES
 from rlnn_conformance.inputs.strategies import Draw, ReplayedDraw
 from rlnn_conformance.running.check import Check
+from rlnn_conformance.running.subject import Subject
 from rlnn_core import BaseEngine
 
 _SMALL_PER_EXAMPLE, _LARGE_PER_EXAMPLE = 1.0, 0.25
@@ -26,13 +28,25 @@ def real_draws(check: Check, examples: int, seed: int) -> Iterator[Draw]:
     more_small, more_large = _MORE_FOR_ONE_FUNCTION if subject.foreign else (1.0, 1.0)
     small = math.ceil(budget * _SMALL_PER_EXAMPLE * more_small * subject.spec.effort)
     large = round(budget * _LARGE_PER_EXAMPLE * more_large)
-    shapes = min(len(SMALL), math.ceil(examples / _EXAMPLES_PER_SHAPE))
+    per_shape = _EXAMPLES_PER_SHAPE * (1 + _pays_for_shapes(subject))
+    shapes = min(len(SMALL), math.ceil(examples / per_shape))
     sizes = sorted(number % shapes for number in range(small))
     sizes += [len(SMALL) + number % len(LARGE) for number in reversed(range(large))]
     rng, wide_ids = np.random.default_rng(seed), int(_keeps_int64(subject.engine))
     kinds = [str(kind) for kind in rng.permutation(list(VALUES))]
     for number, size in enumerate(sizes):
         yield RealDraw(int(rng.integers(2**32)), size, kinds[number % len(kinds)], wide_ids)
+
+
+def subject_for(subject: Subject, draw: Draw) -> Subject:
+    """A large input is met once, so one compilation of the whole call is the cheaper."""
+    large = isinstance(draw, RealDraw) and draw.size in LARGE
+    return replace(subject, compiled=True) if large and _pays_for_shapes(subject) else subject
+
+
+def _pays_for_shapes(subject: Subject) -> bool:
+    """Someone's own function may not compile, and has the whole budget to itself."""
+    return subject.engine.compiles_each_operation and not subject.foreign
 
 
 def _keeps_int64(engine: BaseEngine) -> bool:

@@ -21,7 +21,7 @@ from hypothesis.errors import HypothesisException
 from rlnn_conformance.inputs.strategies import SHAPES, Draw, HypothesisDraw, Shape, UniformDraw
 from rlnn_conformance.running.causes import traced
 from rlnn_conformance.running.check import Check
-from rlnn_conformance.running.real_inputs import real_draws, replayed
+from rlnn_conformance.running.real_inputs import real_draws, replayed, subject_for
 from rlnn_conformance.running.report import SHOWN, Report, Result, Status
 from rlnn_conformance.running.tested_range import Range, merged, range_of
 from rlnn_conformance.running.verdicts import Gravity, gravest, weigh
@@ -201,14 +201,14 @@ def _noting(fused: Callable[..., Any], served: list[str], name: str, *rest: Any)
 def attempt(check: Check, draw: Draw) -> None:
     """One example. Any error is a `Violation`, which remembers the draws that led to it."""
     try:
-        engine = check.subject.engine
+        engine, subject = check.subject.engine, subject_for(check.subject, draw)
         with preferring(engine), engine.on_device(None), np.errstate(all="ignore"):
             served: list[str] = []
             with mock.patch.object(engine, "fused", partial(_noting, engine.fused, served)):
-                check.prop.body(check.subject, draw)
+                check.prop.body(subject, draw)
             if served:  # The shared maths, which a kernel has hidden, serves other devices.
                 with mock.patch.object(engine, "fused", lambda *_: None):  # noqa: PT008
-                    check.prop.body(check.subject, replayed(draw.history))
+                    check.prop.body(subject, replayed(draw.history))
     except HypothesisException:
         raise
     except Violation as violation:

@@ -1,7 +1,7 @@
 """The thing under test, called with NumPy cases and answering in NumPy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Subject:
     """Someone's own function, whose bound on log-ratios is its own choice."""
     lacks: tuple[str, ...] = ()
     """The optional arguments that it does not take."""
+    compiled: bool = False
+    """Whether each call goes through the engine's compiler."""
 
     def draw(self, draw: Draw, *shapes: Shape) -> Case:
         draw.shapes = shapes or draw.shapes
@@ -59,6 +61,14 @@ class Subject:
 
     def call(self, arguments: Case) -> list[Array]:
         """The outputs, in the order of `spec.outputs`."""
+        if self.compiled:
+            names = [name for name, x in arguments.items() if self.engine.owns(x)]
+            plain = replace(self, compiled=False)
+            whole = self.engine.compile(
+                lambda *arrays: plain.call({**arguments, **dict(zip(names, arrays, strict=True))}),
+                generate_code=self.generate_code,
+            )
+            return list(whole(*(arguments[name] for name in names)))
         if self.spec.as_function is None:
             result = self.target(**arguments)
         else:
@@ -91,12 +101,21 @@ class Subject:
 
     def gradient(self, case: Case, name: str, weights: list[Table]) -> Table:
         """The gradient of Σ weights · outputs for the array called `name`."""
-        arguments, native_weights = self.native(case), [self.array(weight) for weight in weights]
+        arguments, plain = self.native(case), replace(self, compiled=False)
+        names = list(arrays_of(case))
 
-        def weighted(x: Array) -> tuple[Array, tuple[()]]:
-            return self.weighted_sum(self.call({**arguments, name: x}), native_weights), ()
+        def differentiate(*arrays: Array) -> list[Array]:
+            given = {**arguments, **dict(zip(names, arrays, strict=False))}
 
-        _, gradient = self.attempt(
-            case, lambda: self.engine.value_and_grad(weighted, arguments[name])
-        )
+            def weighted(x: Array) -> tuple[Array, tuple[()]]:
+                outputs = plain.call({**given, name: x})
+                return self.weighted_sum(outputs, list(arrays[len(names) :])), ()
+
+            return [self.engine.value_and_grad(weighted, given[name])[1]]
+
+        run: Callable[..., list[Array]] = differentiate
+        if self.compiled:
+            run = self.engine.compile(run, generate_code=self.generate_code)
+        arrays = [*(arguments[each] for each in names), *map(self.array, weights)]
+        (gradient,) = self.attempt(case, lambda: run(*arrays))
         return np.array(self.engine.to_numpy(gradient))
