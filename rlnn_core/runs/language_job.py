@@ -1,57 +1,61 @@
 """Runs of the learners of language models."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 from tqdm import tqdm
 
 from rlnn_core.arguments.binding import bind
+from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.references import anchored, anchored_function
 from rlnn_core.engine import BaseEngine
-from rlnn_core.language.grpo import GRPO
-from rlnn_core.language.language_learner import LanguageLearner
-from rlnn_core.learner import Record
-from rlnn_core.language.token_ppo import TokenPPO
-from rlnn_core.storage.files import writing
 from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.task import ADDITION, Task
+from rlnn_core.language.grpo import GRPO
+from rlnn_core.language.language_learner import LanguageLearner
+from rlnn_core.language.token_ppo import TokenPPO
+from rlnn_core.learner import Record
 from rlnn_core.runs.job import Job, crossed
 from rlnn_core.runs.terminal import TERMINAL
+from rlnn_core.storage.files import writing
 
 MODEL = "model"
+_Learner: TypeAlias = LanguageLearner[LanguageConfig]
 _LEARNERS = {learner.algorithm: learner for learner in (GRPO, TokenPPO)}
 _SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
 
 
-class LanguageJob(Job):
+class LanguageJob(Job[LanguageConfig, _Learner]):
     unit = "update"
     identity = ("model_name", "seed")
-    splitting = ("seed", "eval_fraction")
 
     def __init__(self, algorithm: str, config: LanguageConfig) -> None:
         super().__init__(algorithm, _anchored(config))
+        self.seed = config.seed
+        self.splitting = () if config.eval_data else ("seed", "eval_fraction")
         self._read = Task.read(config)
         self.task = Path(config.data).name if config.data else ADDITION
         self.total = Plan(config, len(self._read.train)).total
         self._batch_steps = (0, 0)
         """Before and after the latest update."""
 
-    def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> LanguageLearner:
+    def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> _Learner:
         config = self.config
         if not training:
             config = replace(config, executor="local", ray_address=None, ray_gpus=0.0)
-        if not training and self.algorithm == GRPO.algorithm:
+        if not training and isinstance(config, GRPOConfig):
             config = replace(config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=False)
-        learner: Any = bind(_LEARNERS[self.algorithm], engine)
-        return learner(config, data=self._read, device=device)  # type: ignore[no-any-return]
+        learner: Callable[..., _Learner] = bind(_LEARNERS[self.algorithm], engine)
+        return learner(config, data=self._read, device=device)
 
-    def begin(self, learner: LanguageLearner) -> None:
+    def begin(self, learner: _Learner) -> None:
         self._batch_steps = (learner.batch_steps, learner.batch_steps)
 
-    def score(self, learner: LanguageLearner) -> float:
+    def score(self, learner: _Learner) -> float:
         return learner.evaluate()
 
     def describe(self, score: float) -> str:
@@ -60,7 +64,7 @@ class LanguageJob(Job):
         return f"Held-out {'accuracy' if judge else 'reward'}: {score:.3f} (on {count} prompts)"
 
     def logged(
-        self, learner: LanguageLearner, record: Record, previous_steps: int
+        self, learner: _Learner, record: Record, previous_steps: int
     ) -> tuple[list[Record], str]:
         config, lines = self.config, [dict(record)]
         self._batch_steps = passed = (self._batch_steps[1], learner.batch_steps)
@@ -77,13 +81,13 @@ class LanguageJob(Job):
             )
         return lines, ""
 
-    def checkpoint_due(self, learner: LanguageLearner, previous_steps: int) -> bool:
+    def checkpoint_due(self, learner: _Learner, previous_steps: int) -> bool:
         return crossed(self.config.save_steps, *self._batch_steps)
 
-    def checkpoint_number(self, learner: LanguageLearner) -> int:
+    def checkpoint_number(self, learner: _Learner) -> int:
         return learner.batch_steps
 
-    def export(self, learner: LanguageLearner, folder: Path) -> None:
+    def export(self, learner: _Learner, folder: Path) -> None:
         fresh = folder / f".{MODEL}.new"
 
         def replace_model() -> None:
@@ -99,7 +103,7 @@ class LanguageJob(Job):
         return Path(self.config.output_dir, self.config.run_name).expanduser()
 
     def keeps_log(self) -> bool:
-        return bool(self.config.log_jsonl)
+        return self.config.log_jsonl
 
 
 def _anchored(config: LanguageConfig) -> LanguageConfig:

@@ -2,16 +2,16 @@
 
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
+from typing import Generic
 
 from tqdm import tqdm
 
 from rlnn_core.errors import DivergedError, RewardError, WorkerError
 from rlnn_core.learner import Callback, Record
 from rlnn_core.ranks import Ranks
-from rlnn_core.runs.job import Job
+from rlnn_core.runs.job import C, Job, L
 from rlnn_core.runs.log import Log
 from rlnn_core.runs.run_folder import CONFIG, LOG, SUMMARY, RunFolder
 from rlnn_core.runs.signals import stopping_gently
@@ -20,14 +20,14 @@ from rlnn_core.runs.terminal import TERMINAL
 _KILLED_BY_SIGNAL = 128
 
 
-class Loop:
+class Loop(Generic[C, L]):
     def __init__(
         self,
-        job: Job,
-        learner: Any,
+        job: Job[C, L],
+        learner: L,
         folder: RunFolder,
         callbacks: Sequence[Callback],
-        notes: Mapping[str, Any],
+        notes: Record,
     ) -> None:
         self._job, self._learner, self._folder, self._callbacks = job, learner, folder, callbacks
         self._ranks: Ranks = learner.runtime.ranks
@@ -88,7 +88,7 @@ class Loop:
             file=TERMINAL.err,
         )
 
-        def on_record(_: Any, record: Record) -> None:
+        def on_record(_: object, record: Record) -> None:
             self._seconds += time.perf_counter() - self._clock
             for callback in self._callbacks:
                 callback(learner, record)
@@ -127,10 +127,10 @@ class Loop:
         job, config, steps = self._job, self._job.config, self._learner.steps
         summary = {
             "algorithm": job.algorithm,
-            **({"env": config.env} if hasattr(config, "env") else {"task": job.task}),
+            **job.subject(),
             "backend": config.backend,
             "device": config.device,
-            "seed": config.seed,
+            "seed": job.seed,
             "steps": steps,
             "train_seconds": self._seconds,
             "initial_score": self._initial_score,

@@ -10,27 +10,29 @@ from tqdm import tqdm
 from rlnn_core.arguments.binding import bind
 from rlnn_core.config.mrl import MRLConfig
 from rlnn_core.config.references import anchored, anchored_function
+from rlnn_core.config.sources import S
 from rlnn_core.engine import BaseEngine
 from rlnn_core.learner import Callback, Record
-from rlnn_core.memory_rl.mrl import MRL
 from rlnn_core.memory_rl import recall
 from rlnn_core.memory_rl.curriculum import Curriculum
-from rlnn_core.storage.files import writing
-from rlnn_core.storage.tensors import write_tensors
+from rlnn_core.memory_rl.mrl import MRL
 from rlnn_core.runs.job import WEIGHTS, Job, crossed
 from rlnn_core.runs.terminal import TERMINAL
+from rlnn_core.storage.files import writing
+from rlnn_core.storage.tensors import write_tensors
 
 _SHOWN = ("epochs", "steps", "lr", "critic_lr", "update_epochs", "entropy_coef", "gradient_writes")
 
 
-class MemoryJob(Job):
+class MemoryJob(Job[MRLConfig, MRL]):
     unit = "epoch"
     identity = ("tokenizer", "seed", "eval_fraction")
-    splitting = ("seed", "eval_fraction")
 
     def __init__(self, algorithm: str, config: MRLConfig) -> None:
         config = replace(_anchored(config), stages=tuple(map(_anchored, config.stages)))
         super().__init__(algorithm, config)
+        self.seed = config.seed
+        self.splitting = () if config.eval_data else ("seed", "eval_fraction")
         self._curriculum = Curriculum(config)
         last = self._curriculum.stages[-1].settings.data or config.data
         self.task = recall.NAME if self._curriculum.is_recall else Path(str(last)).name
@@ -66,7 +68,7 @@ class MemoryJob(Job):
             f"Held-out reward: {score:.3f}"
         )
 
-    def details(self, learner: MRL) -> dict[str, Any]:
+    def details(self, learner: MRL) -> dict[str, object]:
         return {**self._exact, "warm_start": learner.warm_start_report or None}
 
     def logged(self, learner: MRL, record: Record, previous_steps: int) -> tuple[list[Record], str]:
@@ -87,7 +89,7 @@ class MemoryJob(Job):
         learner.runtime.ranks.first(write)
 
 
-def _anchored(settings: Any) -> Any:
+def _anchored(settings: S) -> S:
     changes: dict[str, Any] = {}
     for name, value in vars(settings).items():
         if name in ("data", "eval_data", "tokenizer"):

@@ -5,20 +5,19 @@ import pkgutil
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from rlnn_core.config.references import find_function
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import CheckpointError, ConfigError, require_extra
-from rlnn_core.learner import Callback
+from rlnn_core.learner import Callback, Record
 from rlnn_core.ranks import is_follower, launcher
-from rlnn_core.storage.checkpoint import open_checkpoint
 from rlnn_core.runs import hardware
 from rlnn_core.runs.algorithms import ALGORITHMS
-from rlnn_core.runs.job import Job
+from rlnn_core.runs.job import C, Job, L, RunLearner
 from rlnn_core.runs.loop import Loop
 from rlnn_core.runs.run_folder import SUMMARY, RunFolder, require_unused
 from rlnn_core.runs.terminal import TERMINAL
+from rlnn_core.storage.checkpoint import open_checkpoint
 
 _log = logging.getLogger("rlnn")
 
@@ -62,7 +61,7 @@ def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
 def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
     latest, job = _latest(folder), _job(algorithm, config)
     for name in job.splitting:
-        if getattr(config, name) != getattr(folder.config()[1], name) and not job.config.eval_data:
+        if getattr(config, name) != getattr(folder.config()[1], name):
             _log.warning("another %s holds out other data, which the run may have trained on", name)
     with closing(_build(job, training=False)) as learner:
         if latest is not None:
@@ -76,14 +75,16 @@ def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
         print(job.describe(job.score(learner)), file=TERMINAL.out)
 
 
-def _job(algorithm: str, config: RunConfig) -> Job:
+def _job(algorithm: str, config: RunConfig) -> Job[RunConfig, RunLearner]:
     if (launched := launcher()) is not None:
         if not hasattr(config, "data_parallel") or config.backend not in (None, launched[0]):
             raise ConfigError(
                 f"this launcher runs ppo, grpo, token-ppo or mrl with --backend {launched[0]}"
             )
         config = replace(config, backend=launched[0], data_parallel=True)  # type: ignore[call-arg]
-    job: Job = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(algorithm, config)
+    job: Job[RunConfig, RunLearner] = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(
+        algorithm, config
+    )
     return job
 
 
@@ -97,7 +98,7 @@ def _callbacks(config: RunConfig) -> list[Callback]:
     return [find_function("callbacks", reference) for reference in config.callbacks]
 
 
-def _build(job: Job, *, training: bool = True) -> Any:
+def _build(job: Job[C, L], *, training: bool = True) -> L:
     engine, device = hardware.choose(job.config.backend, job.config.device)
     job.config = replace(job.config, backend=engine.name, device=device)
     learner = job.build(engine, device, training=training)
@@ -117,7 +118,7 @@ def _latest(folder: RunFolder) -> Path | None:
     return found[-1]
 
 
-def _load(learner: Any, folder: RunFolder, *, replay: bool) -> dict[str, Any]:
+def _load(learner: RunLearner, folder: RunFolder, *, replay: bool) -> Record:
     found = folder.checkpoints()
     try:
         return dict(learner.load(found[-1], replay=replay))
