@@ -1,13 +1,13 @@
 """Named arrays in one versioned safetensors file."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.errors import CheckpointError, DivergedError, require_extra
+from rlnn_core.errors import CheckpointError, DivergedError, RlnnError, require_extra
 from rlnn_core.storage.files import replace_file, require_version
 
 FORMAT_VERSION = 1
@@ -43,26 +43,40 @@ def read_tensors(
     path: Path, wanted: Callable[[str], bool] = lambda name: True
 ) -> dict[str, HostArray]:
     """Views of the file, so that loading a replay buffer takes no second buffer's memory."""
+    metadata, arrays = mapped(path, CheckpointError)
+    version = metadata.get("format_version", "")
+    require_version(
+        path, int(version) if version.isdecimal() else None, FORMAT_VERSION, CheckpointError
+    )
+    return {name: x for name, x in arrays.items() if wanted(name)}
+
+
+def mapped(path: Path, error: type[RlnnError]) -> tuple[dict[str, str], dict[str, HostArray]]:
+    """Any safetensors file's metadata, and views of its arrays. bfloat16 comes as its 16 bits.
+
+    safetensors reads and checks the layout. Its `get_tensor` is not used, because for NumPy that
+    copies each array into memory and refuses bfloat16.
+    """
     require_extra("train", "safetensors")
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, "numpy") as file:  # type: ignore[no-untyped-call, unused-ignore]
-            version = (file.metadata() or {}).get("format_version", "")
-            number = int(version) if version.isdecimal() else None
-            require_version(path, number, FORMAT_VERSION, CheckpointError)
-        return {name: x for name, x in mapped(path) if wanted(name)}
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error}") from error
-    except (SafetensorError, KeyError) as error:
-        raise CheckpointError(f"{path} is cut short, or is not safetensors: {error}") from error
-
-
-def mapped(path: Path) -> Iterator[tuple[str, HostArray]]:
-    content = np.asarray(np.memmap(path, np.uint8, "c"))
-    start = 8 + int(content[:8].view("<u8")[0])
-    for name, entry in json.loads(content[8:start].tobytes()).items():
-        if name != "__metadata__":
-            first, last = entry["data_offsets"]
-            stored = content[start + first : start + last].view(_DTYPES[entry["dtype"]])
-            yield name, stored.reshape(entry["shape"])
+            metadata = file.metadata() or {}
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            layout = [(name, x.get_dtype(), x.get_shape()) for name, x in slices.items()]
+        content = np.asarray(np.memmap(path, np.uint8, "c"))
+    except OSError as cause:
+        raise error(f"cannot read {path}: {cause}") from cause
+    except SafetensorError as cause:
+        raise error(f"{path} is cut short, or is not safetensors: {cause}") from cause
+    for name, kind, _ in layout:
+        if kind not in _DTYPES:
+            raise error(f"{name} in {path} is of type {kind}, which rlnn cannot read")
+    sizes = [math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize for _, kind, shape in layout]
+    # safetensors opens a file only if its arrays, in this order, run to its end with no gap.
+    start, arrays = len(content) - sum(sizes), {}
+    for (name, kind, shape), size in zip(layout, sizes, strict=True):
+        arrays[name] = content[start : start + size].view(_DTYPES[kind]).reshape(shape)
+        start += size
+    return metadata, arrays

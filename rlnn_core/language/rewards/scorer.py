@@ -88,7 +88,7 @@ class RewardModel:
 
 def _score_weight(folder: Path) -> HostArray:
     for path in folder.glob("model*.safetensors"):
-        stored = dict(mapped(path))
+        _, stored = mapped(path, ModelError)
         if _SCORE in stored and len(weight := stored[_SCORE]) == 1 and "score.bias" not in stored:
             # NumPy has no bfloat16, which is the top half of a float32.
             wide = (weight.astype("<u4") << 16).view("<f4") if weight.dtype == np.uint16 else weight
