@@ -127,10 +127,14 @@ class RayExecutor(Executor):
         return self._worker(name).do.remote(method, *arguments)
 
     def _restarting(self) -> set[ModelName]:
-        from ray.core.generated.gcs_pb2 import ActorTableData
+        """Only Ray's internals tell. Without them, a wait lasts as long as Ray's own would."""
+        try:
+            from ray.core.generated.gcs_pb2 import ActorTableData
 
-        states = {name: actor._get_local_state() for name, actor in self._workers.items()}
-        return {name for name, state in states.items() if state == ActorTableData.RESTARTING}
+            states = {name: actor._get_local_state() for name, actor in self._workers.items()}
+            return {name for name, state in states.items() if state == ActorTableData.RESTARTING}
+        except (ImportError, AttributeError, TypeError):
+            return set()
 
     def _wait(self, results: list[Any]) -> list[Any]:
         import ray
