@@ -13,7 +13,12 @@ class Layer(Module):
     def declare(self, name: str, array: mx.array, *, trains: bool) -> None:
         self[name] = array
         (super().unfreeze if trains else self.freeze)(keys=name, recurse=False)
-        self._kept_frozen = frozenset(self._no_grad)
+        self._kept_frozen = frozenset(
+            key
+            for key, x in self.items()
+            if self.valid_parameter_filter(self, key, x)
+            and not self.trainable_parameter_filter(self, key, x)
+        )
 
     def unfreeze(self, *arguments: Any, **options: Any) -> Any:
         super().unfreeze(*arguments, **options)

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from rlnn_core.arguments.value_checks import SWITCH
@@ -20,7 +19,13 @@ from rlnn_core.language.protocols import LoadOptions, PretrainedModel
 from rlnn_core.runtime.contract import Runtime
 from rlnn_core.trees import map_leaves
 from rlnn_torch import xp as torch_xp
-from rlnn_torch.kernels.availability import INTERPRETED, has_memory, is_transformed, triton_kernels
+from rlnn_torch.kernels.availability import (
+    INTERPRETED,
+    has_memory,
+    in_forward_mode,
+    is_transformed,
+    triton_kernels,
+)
 from rlnn_torch.kernels.cpu import gae_by_address
 from rlnn_torch.kernels.operators import register_scan_operator
 from rlnn_torch.kernels.vocabulary import linear_scores
@@ -124,7 +129,7 @@ class TorchEngine(HostKernelEngine):
         )
 
     def is_constant(self, array: torch.Tensor) -> bool:
-        return not (is_transformed() or array.requires_grad or forward_ad._current_level >= 0)
+        return not (is_transformed() or array.requires_grad or in_forward_mode())
 
     def kind(self, array: torch.Tensor) -> Kind:
         if array.dtype.is_floating_point:

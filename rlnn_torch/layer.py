@@ -1,5 +1,6 @@
 """`Runtime.layer_type`: state is a buffer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -24,13 +25,21 @@ class Layer(torch.nn.Module):
     def is_training(self) -> bool:
         return self.training
 
-    def __getstate__(self) -> Any:
+    def __getstate__(self) -> dict[str, object]:
         """A copy cannot take a buffer's gradient history along."""
-        buffers = {name: x if x is None else x.detach() for name, x in self._buffers.items()}
-        return {**super().__getstate__(), "_buffers": buffers}  # type: ignore[no-untyped-call]
+        buffers = self.named_buffers(recurse=False, remove_duplicate=False)
+        own = {name: x.detach() for name, x in buffers}
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        # Only a Torch that keeps its buffers in this private table can have them replaced.
+        return {**state, "_buffers": state["_buffers"] | own} if "_buffers" in state else state
 
-    def _load_from_state_dict(self, stored: Any, prefix: str, *rest: Any, **options: Any) -> None:  # type: ignore[override]
-        """Into fresh buffers: a memory's batch may differ, and its tensor be another's too."""
+    def _load_from_state_dict(
+        self, stored: Mapping[str, object], prefix: str, *rest: Any, **options: Any
+    ) -> None:  # type: ignore[override]
+        """Into fresh buffers: a memory's batch may differ, and its tensor be another's too.
+
+        Torch offers this method for overriding. One that stops calling it loads in its own way.
+        """
         for name, held in self.named_buffers(recurse=False):
             shape = getattr(stored.get(prefix + name), "shape", held.shape)
             fits = name == "memory" and shape[:1] + shape[2:] == held.shape[:1] + held.shape[2:]

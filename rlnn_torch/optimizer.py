@@ -5,7 +5,6 @@ That class takes longer to gather a small network's state than to step it, and i
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor
 from rlnn_torch.engine import ENGINE, detached
+from rlnn_torch.kernels import adam
 from rlnn_torch.ranks import add_up
 
 
@@ -87,31 +87,23 @@ class TorchOptimizer:
         gradients = [p.grad.contiguous() for p in self._parameters]  # type: ignore[union-attr]
         if self._ranks.size > 1:
             add_up(gradients)
-        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        norm = adam.global_norm(gradients)
         if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
-            torch._foreach_mul_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
+            adam.scale_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
         settings = self._settings
         with torch.no_grad():
             # The kernel reads memory in order, whatever the strides.
-            dense = [p.contiguous() for p in self._parameters]
-            columns: Any = (dense, gradients, *self._moments.values(), self._steps)
-            torch._foreach_add_(self._steps, 1)
+            dense: list[torch.Tensor] = [p.contiguous() for p in self._parameters]
+            columns = [dense, gradients, *self._moments.values(), self._steps]
+            adam.increment_(self._steps)
             for factor, own in self._groups.items():
-                weights, slopes, first, second, steps = ([x[i] for i in own] for x in columns)
-                torch._fused_adamw_(
-                    weights,
-                    slopes,
-                    first,
-                    second,
-                    [],
-                    steps,
+                adam.adamw_(
+                    *([x[i] for i in own] for x in columns),
                     lr=learning_rate if factor == 1 else learning_rate * factor,
                     beta1=settings.beta1,
                     beta2=settings.beta2,
                     weight_decay=settings.weight_decay,
                     eps=settings.eps,
-                    amsgrad=False,
-                    maximize=False,
                 )
             for p, stepped in zip(self._parameters, dense, strict=True):
                 if stepped is not p:

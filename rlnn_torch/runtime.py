@@ -32,7 +32,11 @@ class Network(torch.nn.Module):
             self.register_parameter(name, torch.nn.Parameter(weight))
 
     def forward(self, *inputs: Any) -> Any:
-        return self.definition(ENGINE, self._parameters, *inputs)
+        # Torch's private table is far quicker to read than its public walk.
+        weights = getattr(self, "_parameters", None)
+        if weights is None:
+            weights = dict(self.named_parameters(recurse=False, remove_duplicate=False))
+        return self.definition(ENGINE, weights, *inputs)
 
     def extra_repr(self) -> str:
         return repr(self.definition)

@@ -7,24 +7,42 @@ from importlib import import_module
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from rlnn_core.errors import require_extra
 
 _OLDEST_TRITON = 3, 4
 _TRITON_WANTED = os.environ.get("RLNN_TRITON") == "1"  # Until the whole suite passes on a GPU.
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+try:
+    _PRE_DISPATCH: "torch._C.DispatchKey | None" = torch._C.DispatchKey.PreDispatch
+except AttributeError:
+    _PRE_DISPATCH = None
 
 
 def is_transformed() -> bool:
-    """Whether anything records or rewrites operations, which a kernel would go behind."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
+    """Whether anything may record or rewrite operations, which a kernel would go behind.
+
+    Torch tells only through private functions. Without one of them the answer is always yes, and
+    plain Torch operations do all the work.
+    """
+    if torch.compiler.is_compiling() or _PRE_DISPATCH is None:
+        return True
+    try:
+        probes = torch._C
+        return bool(
+            probes._is_tracing()
+            or probes._are_functorch_transforms_active()
+            or probes._len_torch_dispatch_stack()
+            or probes._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        )
+    except (AttributeError, TypeError):
+        return True
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors may carry tangents: always, if Torch's private count of levels is gone."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.engine.vocabulary_slices import Head, Scores
 from rlnn_torch import xp
-from rlnn_torch.kernels.availability import has_memory, triton_kernels
+from rlnn_torch.kernels.availability import has_memory, in_forward_mode, triton_kernels
 
 
 def linear_scores(
@@ -27,7 +26,7 @@ def linear_scores(
 
 def _apply(*arguments: Any) -> Any:
     """Forward mode keeps no slice, so autodiff serves. A `jvp` rule would break torch.compile."""
-    if forward_ad._current_level < 0:
+    if not in_forward_mode():
         return _LinearScores.apply(*arguments)  # type: ignore[no-untyped-call]
     return _LinearScores.forward(*arguments[:-1], eager=False)  # type: ignore[misc]
 
