@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -31,16 +31,17 @@ class Ranks:
         """Each rank's `work()`. If any raises an error of rlnn's, all do, so none waits."""
         if self.size == 1:
             return [work()]
-        outcome: Any
+        outcome: T | RlnnError
         try:
             outcome = work()
         except RlnnError as error:
             outcome = error
-        outcomes = self.gather(outcome)
-        for error_or_result in outcomes:
+        results = []
+        for error_or_result in self.gather(outcome):
             if isinstance(error_or_result, RlnnError):
                 raise error_or_result
-        return outcomes
+            results.append(error_or_result)
+        return results
 
     def first(self, work: Callable[[], T]) -> T:
         """Rank 0 does `work`, and all get its result."""

@@ -10,8 +10,8 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
+from rlnn_core.cli.commands import Commands
 from rlnn_core.errors import ConfigError
 
 _OWN = ("rlnn_core", "rlnn_torch", "rlnn_jax", "rlnn_conformance")
@@ -46,7 +46,7 @@ sys.exit(status)
 """
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("audit", help="check another RL library against the oracle")
     add = parser.add_argument
     add("peer", help="trl, verl, openrlhf, sb3, torchrl, tianshou, rlax or rlox")

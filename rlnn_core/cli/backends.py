@@ -1,14 +1,14 @@
 """`rlnn backends`."""
 
 import argparse
-from typing import Any
 
+from rlnn_core.cli.commands import Commands
 from rlnn_core.engine.registry import backend_names, load_backend
 from rlnn_core.errors import RlnnError
 from rlnn_core.runtime.default import with_default_runtime
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("backends", help="list the backends, their versions and devices")
     parser.set_defaults(run=run)
 

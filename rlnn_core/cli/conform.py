@@ -6,15 +6,19 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from rlnn_core.cli.commands import Commands
 from rlnn_core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from rlnn_conformance import Report
 
 _MOST_WORKERS = 4
 _SHARE_SPENT_SAVING = 0.03
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("conform", help="check a backend against the oracle")
     add = parser.add_argument
     add("backend", help="a backend's name, a module, or module:engine")
@@ -72,7 +76,7 @@ class _Stream:
         self._path = path
         self._next_save = 0.0
 
-    def __call__(self, report: Any) -> None:
+    def __call__(self, report: "Report") -> None:
         newest = report.results[-1] if report.results else None
         is_finding = (
             newest is not None
@@ -87,7 +91,7 @@ class _Stream:
             self.save(report)
             self._next_save = started + (time.monotonic() - started) / _SHARE_SPENT_SAVING
 
-    def save(self, report: Any) -> None:
+    def save(self, report: "Report") -> None:
         if self._path is None:
             return
         try:

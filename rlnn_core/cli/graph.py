@@ -5,12 +5,13 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+from rlnn_core.cli.commands import Commands
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.references import find_function
 from rlnn_core.errors import GraphError, suggestion
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("graph", help="list or draw an algorithm's model calls")
     parser.add_argument("name", help="grpo, token-ppo, or file.py:function that returns your calls")
     parser.add_argument("--png", metavar="FILE", type=Path, help="draw it")

@@ -1,12 +1,12 @@
 """`rlnn presets`."""
 
 import argparse
-from typing import Any
 
+from rlnn_core.cli.commands import Commands
 from rlnn_core.presets import PRESETS, preset
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("presets", help="list the presets, show one, or compare two")
     parser.add_argument("name", nargs="?")
     parser.add_argument("other", nargs="?")

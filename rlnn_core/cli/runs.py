@@ -2,14 +2,15 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 from rlnn_core.cli import settings
+from rlnn_core.cli.commands import Commands
+from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import require_extra
 from rlnn_core.runs.run_folder import RunFolder
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("resume", help="go on with a run, on any backend")
     _add_stored_run(parser)
     parser.add_argument("--steps", metavar="N", help="the new total (default: the run's own)")
@@ -62,7 +63,7 @@ def _add_stored_run(parser: argparse.ArgumentParser) -> None:
     settings.add_overrides(parser)
 
 
-def _stored_run(arguments: argparse.Namespace) -> tuple[RunFolder, str, Any]:
+def _stored_run(arguments: argparse.Namespace) -> tuple[RunFolder, str, RunConfig]:
     settings.require_training()
     folder = RunFolder(arguments.folder)
     algorithm, stored = folder.config()

@@ -2,8 +2,8 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
+from rlnn_core.config.run import RunConfig
 from rlnn_core.config.sources import apply_overrides, merge, merge_file
 from rlnn_core.errors import ConfigError, require_extra
 from rlnn_core.runs.algorithms import ALGORITHMS
@@ -44,14 +44,14 @@ def add_new_run(parser: argparse.ArgumentParser) -> None:
     add_overrides(parser)
 
 
-def of_new_run(arguments: argparse.Namespace) -> Any:
+def of_new_run(arguments: argparse.Namespace) -> RunConfig:
     config = ALGORITHMS[arguments.algorithm].config()
     if arguments.config is not None:
         config = merge_file(config, arguments.config, arguments.algorithm)
     return _with_arguments(config, arguments, arguments.algorithm)
 
 
-def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: Any) -> Any:
+def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: RunConfig) -> RunConfig:
     """A run keeps its backend where that is installed, and its device is chosen afresh."""
     from rlnn_core.engine.registry import installed_backends
 
@@ -60,7 +60,7 @@ def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: Any) ->
     return _with_arguments(chosen, arguments, algorithm)
 
 
-def _with_arguments(config: Any, arguments: argparse.Namespace, algorithm: str) -> Any:
+def _with_arguments(config: RunConfig, arguments: argparse.Namespace, algorithm: str) -> RunConfig:
     flags = {name: getattr(arguments, name, None) for name in _FLAGS}
     for name, value in flags.items():
         if value is not None and not hasattr(config, name):

@@ -4,14 +4,14 @@ import argparse
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from rlnn_core.cli import settings
+from rlnn_core.cli.commands import Commands
 
 _ORDER = "Flags beat key=value, which beats the --config file."
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: Commands) -> None:
     parser = commands.add_parser("train", help="train an agent", description=_ORDER)
     settings.add_new_run(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, help="a new or empty run folder")

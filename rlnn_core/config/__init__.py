@@ -8,7 +8,6 @@ Each function returns fresh settings and leaves its input alone.
 
 from collections.abc import Mapping
 from os import PathLike
-from typing import Any
 
 from rlnn_core.config import sources
 from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
@@ -37,6 +36,6 @@ def load_toml_config(path: str | PathLike[str]) -> GRPOConfig:
     return sources.merge_file(GRPOConfig(), path, "grpo")
 
 
-def merge_config(base: S, update: Mapping[str, Any] | None = None) -> S:
+def merge_config(base: S, update: Mapping[str, object] | None = None) -> S:
     """`base` with the entries of `update` that are not None. They must be of the right type."""
     return sources.merge(base, update or {}, coerce=False)

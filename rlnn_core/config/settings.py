@@ -35,7 +35,7 @@ class Settings:
             object.__setattr__(self, setting.name, value)
 
 
-def without_none(annotation: Any) -> tuple[Any, bool]:
+def without_none(annotation: object) -> tuple[Any, bool]:
     """`X | None` as X and True; anything else as itself and False."""
     if get_origin(annotation) not in (Union, UnionType):
         return annotation, False
@@ -43,7 +43,7 @@ def without_none(annotation: Any) -> tuple[Any, bool]:
     return inner, True
 
 
-def _checked(name: str, value: Any, annotation: Any, allowed: checks.Range) -> Any:
+def _checked(name: str, value: Any, annotation: object, allowed: checks.Range) -> object:
     kind, optional = without_none(annotation)
     if (value is None and optional) or kind is Any:
         return value

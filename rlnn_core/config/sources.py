@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeGuard, TypeVar, get_args, get_origin
 
 from rlnn_core.config.settings import Settings, without_none
 from rlnn_core.errors import ConfigError, require_extra, suggestion
@@ -20,7 +20,7 @@ _WORDS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 def merge(
     base: S,
-    update: Mapping[str, Any],
+    update: Mapping[str, object],
     *,
     nulls: bool = False,
     coerce: bool = True,
@@ -79,8 +79,8 @@ def apply_overrides(config: S, overrides: Iterable[str]) -> S:
     return merge(config, update)
 
 
-def _of_json(text: str, algorithm: str | None) -> dict[str, Any]:
-    stored: dict[str, Any] = json.loads(text)
+def _of_json(text: str, algorithm: str | None) -> dict[str, object]:
+    stored: dict[str, object] = json.loads(text)
     stored.pop("format_version", None)
     if (theirs := stored.pop("algorithm", algorithm)) != algorithm and algorithm is not None:
         raise ConfigError(f"these are settings of {theirs}, and not of {algorithm}")
@@ -98,7 +98,7 @@ def _merge_toml(base: S, document: dict[str, Any], file: Path) -> S:
     return merge(base, {**dict(_flat(document)), **dict(_flat(inner))}, on_unknown=warn)
 
 
-def _with_tables(base: S, update: Mapping[str, Any]) -> S:
+def _with_tables(base: S, update: Mapping[str, object]) -> S:
     """An optional table that `update` has keys of starts from its defaults."""
     wanted = {key.partition(".")[0] for key, _ in _flat(update) if "." in key}
     kinds = {x.name: without_none(x.type)[0] for x in fields(base) if x.name in wanted}
@@ -106,18 +106,18 @@ def _with_tables(base: S, update: Mapping[str, Any]) -> S:
     return replace(base, **absent)
 
 
-def _is_table(kind: Any) -> bool:
+def _is_table(kind: object) -> TypeGuard[type[Settings]]:
     return isinstance(kind, type) and issubclass(kind, Settings)
 
 
-def _kinds(settings: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _kinds(settings: Settings, prefix: str = "") -> Iterator[tuple[str, object]]:
     for setting in fields(settings):
         yield prefix + setting.name, setting.type
         if isinstance(table := getattr(settings, setting.name), Settings):
             yield from _kinds(table, f"{prefix}{setting.name}.")
 
 
-def _flat(update: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flat(update: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in update.items():
         if isinstance(value, Mapping):
             yield from _flat(value, f"{prefix}{key}.")
@@ -137,7 +137,7 @@ def _replaced(base: S, changes: Mapping[str, Any]) -> S:
     return replace(base, **own)
 
 
-def _tables(key: str, given: Any, kind: Any) -> tuple[Settings, ...]:
+def _tables(key: str, given: object, kind: type[Settings]) -> tuple[Settings, ...]:
     """An array of tables, such as `[[stages]]`. An error counts them from 1."""
     if not isinstance(given, list | tuple):
         raise ConfigError(f"{key} is a list of tables; write each as [[{key}]] in a TOML file")
@@ -150,7 +150,7 @@ def _tables(key: str, given: Any, kind: Any) -> tuple[Settings, ...]:
     return tuple(tables)
 
 
-def _coerced(key: str, value: Any, annotation: Any) -> Any:
+def _coerced(key: str, value: object, annotation: object) -> object:
     kind, optional = without_none(annotation)
     if kind is Any or (optional and value is None):
         return value
@@ -183,7 +183,7 @@ def _coerced(key: str, value: Any, annotation: Any) -> Any:
         raise ConfigError(f"{key} cannot be {given!r}: {error}") from None
 
 
-def _as_number(text: str) -> Any:
+def _as_number(text: str) -> float | str:
     """Spellings wider than JSON's, such as `.5`, `+3` and `0x10`, but no separators."""
     if "_" not in text:
         with suppress(ValueError):

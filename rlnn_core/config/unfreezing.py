@@ -1,16 +1,18 @@
 """The forms that a stage's `unfreeze_epoch` may take."""
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TypeAlias
 
 from rlnn_core.arguments import checks
 from rlnn_core.errors import ConfigError, RlnnError
 
 PHASES = ("update", "fetch", "joint", "all")
+_Switch: TypeAlias = int | tuple[int, float]
 
 
-def read_schedule(given: Any) -> Any:
+def read_schedule(given: object) -> int | str | Callable[[int], object] | tuple[_Switch, ...]:
     """An epoch, a function or its name, or four switches: each an epoch, or (epoch, rate)."""
     if callable(given):
         return _of_an_epoch(given)
@@ -30,7 +32,7 @@ def read_schedule(given: Any) -> Any:
     return switches
 
 
-def _of_an_epoch(function: Any) -> Any:
+def _of_an_epoch(function: Callable[[int], object]) -> Callable[[int], object]:
     """Only its signature is checked, as a call might change what it later returns."""
     try:
         with suppress(ValueError):  # It has no signature.
@@ -40,7 +42,7 @@ def _of_an_epoch(function: Any) -> Any:
     return function
 
 
-def _switch(given: Any) -> Any:
+def _switch(given: object) -> _Switch:
     if not isinstance(given, list | tuple):
         return _epoch(given)
     if len(given) != 2 or not checks.is_number(given[1]) or not checks.NON_NEGATIVE.holds(given[1]):
@@ -48,7 +50,7 @@ def _switch(given: Any) -> Any:
     return _epoch(given[0]), float(given[1])
 
 
-def _epoch(given: Any) -> int:
+def _epoch(given: object) -> int:
     try:
         return checks.whole_number("", given)
     except RlnnError:

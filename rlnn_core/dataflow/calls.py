@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from rlnn_core.arguments import checks
 from rlnn_core.errors import GraphError
+
+if TYPE_CHECKING:
+    from networkx import DiGraph
 
 
 @dataclass(frozen=True, order=True)
@@ -111,7 +114,7 @@ class ModelCall:
     mb_spec: MicroBatchSpec = field(default_factory=MicroBatchSpec)
     min_n_seqs_per_pass: float = 1
     log_return_value: bool = False
-    _G: Any = field(default=None, repr=False, compare=False)
+    _G: DiGraph[str] | None = field(default=None, repr=False, compare=False)
     _pre_hooks: list[Hook] = field(default_factory=list, repr=False)
     _post_hooks: list[Hook] = field(default_factory=list, repr=False)
 
@@ -199,13 +202,13 @@ class ModelCall:
         """For the whole graph, with the dataset's keys."""
         return {key: list(names) for key, names in self._graph().graph["data_consumers"].items()}
 
-    def _graph(self) -> Any:
+    def _graph(self) -> DiGraph[str]:
         if self._G is None:
             raise GraphError(f"{self.name} is in no graph yet; pass it to build_graph")
         return self._G
 
-    def _calls(self, names: Any) -> list[ModelCall]:
-        return [self._G.nodes[name]["object"] for name in names]
+    def _calls(self, names: Iterable[str]) -> list[ModelCall]:
+        return [self._graph().nodes[name]["object"] for name in names]
 
     def _checked(self, hook: Hook) -> Hook:
         if isinstance(hook, ParamReallocHook):

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import networkx
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from rlnn_core.dataflow.calls import ModelCall
 from rlnn_core.storage.files import replace_file
@@ -29,26 +30,32 @@ def draw(graph: networkx.DiGraph[str], path: Path) -> None:
         places |= {name: (i - (len(layer) - 1) / 2, -depth) for i, name in enumerate(layer)}
     width = max(1, *map(len, layers))
     figure = Figure(figsize=(width * _COLUMN_INCHES + 1, len(layers) * _ROW_INCHES), dpi=110)
-    limits: Any = {"xlim": (-width / 2 - 0.2, width / 2 + 0.2), "ylim": (0.5 - len(layers), 0.5)}
-    axes = figure.add_axes((0, 0, 1, 1), **limits)
+    across, down = (-width / 2 - 0.2, width / 2 + 0.2), (0.5 - len(layers), 0.5)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=across, ylim=down)
     axes.set_axis_off()
     boxes = {name: _box(axes, graph.nodes[name]["object"], place) for name, place in places.items()}
     figure.draw_without_rendering()  # The boxes need their sizes before arrows can end at them.
     for producer, consumer in graph.edges:
         (x, y), (to_x, to_y) = places[producer], places[consumer]
         bend = 0.0 if y - to_y == 1 else 0.22 if to_x < x or (to_x == x and x <= 0) else -0.22
-        arrow = {"arrowstyle": "-|>", "color": "#555555", "connectionstyle": f"arc3,rad={bend}"}
+        arrow: dict[str, object] = {
+            "arrowstyle": "-|>",
+            "color": "#555555",
+            "connectionstyle": f"arc3,rad={bend}",
+        }
         arrow |= {"patchA": boxes[producer], "patchB": boxes[consumer]}
         axes.annotate("", (to_x, to_y), (x, y), arrowprops=arrow, zorder=1)
     replace_file(path, lambda partial: figure.savefig(partial, format="png"))
 
 
-def _under_parents(graph: Any, name: str, places: dict[str, tuple[float, float]]) -> float:
+def _under_parents(
+    graph: networkx.DiGraph[str], name: str, places: dict[str, tuple[float, float]]
+) -> float:
     above = [places[parent][0] for parent in graph.predecessors(name)]
     return sum(above) / max(1, len(above))
 
 
-def _box(axes: Any, call: ModelCall, place: tuple[float, float]) -> Any:
+def _box(axes: Axes, call: ModelCall, place: tuple[float, float]) -> Patch | None:
     kind = call.interface_type.value
     lines = [call.name, f"{call.model_name} · {kind}"]
     for side, keys in (("in", list(call.input_keys)), ("out", list(call.output_keys))):

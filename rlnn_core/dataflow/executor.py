@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from rlnn_core.config.references import find_function
 from rlnn_core.dataflow.calls import Hook, ModelCall, ModelName, ParamReallocHook, as_model_name
 from rlnn_core.dataflow.graph import build_graph
-from rlnn_core.dataflow.worker import Interface, Part, Worker, detached, merged
+from rlnn_core.dataflow.worker import Interface, Part, Setup, Worker, detached, merged
 from rlnn_core.errors import GraphError, suggestion
 from rlnn_core.ranks import ALONE, Ranks
 
@@ -33,7 +33,7 @@ class Executor:
     def __init__(
         self,
         calls: Iterable[ModelCall],
-        models: Mapping[str, Callable[[], Any]],
+        models: Mapping[str, Callable[[], object]],
         *,
         interfaces: Mapping[str, Interface] | None = None,
         ranks: Ranks = ALONE,
@@ -55,11 +55,13 @@ class Executor:
         self._checked_hooks = self._all_hooks()
         self._stale: set[ModelName] = set()
         self._workers: dict[ModelName, Any] = {}
-        own: dict[ModelName, list[Any]] = {name: [] for name in self._primary.values()}
+        own: dict[ModelName, list[tuple[ModelCall, Interface]]] = {
+            name: [] for name in self._primary.values()
+        }
         for call in calls:
             entry = detached(call), _interface(call, interfaces or {})
             own.setdefault(self._home(call), []).append(entry)
-        self._start({name: (models[name.role], its, ranks) for name, its in own.items()})
+        self._start({name: Setup(models[name.role], its, ranks) for name, its in own.items()})
 
     def __enter__(self) -> Self:
         return self
@@ -67,13 +69,13 @@ class Executor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def run(self, data: Mapping[str, Sequence[Any]], **context: Any) -> Step:
+    def run(self, data: Mapping[str, Sequence[object]], **context: object) -> Step:
         """One step. Each call takes all of `data`'s sequences, `n_seqs` at a time and in order."""
         if self._all_hooks() != self._checked_hooks:
             raise GraphError("a hook was added after the executor was made; add it before")
         given = Part(range(self._count(data)), {key: list(x) for key, x in data.items()}, {}, 0.0)
-        dataset, chores = self._put(given), list[Any]()
-        parts: dict[str, list[tuple[range, Any]]] = {}
+        dataset, chores = self._put(given), list[object]()
+        parts: dict[str, list[tuple[range, object]]] = {}
         for call in self._calls:
             home, parts[call.name] = self._home(call), []
             for start in given.rows[:: call.n_seqs]:
@@ -90,7 +92,7 @@ class Executor:
             given, {name: [next(done) for _ in own] for name, own in parts.items()}
         )
 
-    def ask(self, role: str, method: str, *arguments: Any, changes: bool = False) -> Any:
+    def ask(self, role: str, method: str, *arguments: object, changes: bool = False) -> Any:
         """Call a method of the role's training replica. Say if that `changes` its weights."""
         if role not in self._primary:
             raise GraphError(f"no call uses the role {role!r}; {suggestion(role, self._primary)}")
@@ -109,19 +111,19 @@ class Executor:
     def _home(self, call: ModelCall) -> ModelName:
         return self._primary[call.role]
 
-    def _start(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+    def _start(self, setups: Mapping[ModelName, Setup]) -> None:
         for name, setup in setups.items():
             self._workers[name] = Worker()
             self._workers[name].start(*setup)
 
-    def _put(self, value: Any) -> Any:
+    def _put(self, value: Part) -> object:
         return value
 
-    def _submit(self, name: ModelName, method: str, *arguments: Any) -> Any:
+    def _submit(self, name: ModelName, method: str, *arguments: object) -> object:
         """The result, or what stands for it as an argument until `_wait`."""
         return getattr(self._worker(name), method)(*arguments)
 
-    def _wait(self, results: list[Any]) -> list[Any]:
+    def _wait(self, results: list[object]) -> list[Any]:
         return results
 
     def _worker(self, name: ModelName) -> Any:
@@ -129,7 +131,7 @@ class Executor:
             raise GraphError("this executor is closed")
         return self._workers[name]
 
-    def _check(self, models: Mapping[str, Any], ranks: Ranks) -> list[str]:
+    def _check(self, models: Mapping[str, object], ranks: Ranks) -> list[str]:
         changing = [call.role for call in self._calls if call.is_train]
         for call in self._calls:
             if call.is_train and call.model_name != self._primary[call.role]:
@@ -163,7 +165,7 @@ class Executor:
     def _all_hooks(self) -> list[list[Hook]]:
         return [[*call._pre_hooks, *call._post_hooks] for call in self._calls]
 
-    def _count(self, data: Mapping[str, Sequence[Any]]) -> int:
+    def _count(self, data: Mapping[str, Sequence[object]]) -> int:
         for key in self.graph.graph["dataset_keys"]:
             if key not in data:
                 users = ", ".join(call.name for call in self._calls if key in call.input_keys)
@@ -179,7 +181,7 @@ class Executor:
             )
         return max(lengths.values())
 
-    def _hooks(self, call: ModelCall, hooks: Sequence[Hook]) -> list[Any]:
+    def _hooks(self, call: ModelCall, hooks: Sequence[Hook]) -> list[object]:
         chores = []
         for hook in hooks:
             if not isinstance(hook, ParamReallocHook):
@@ -191,14 +193,14 @@ class Executor:
                 self._changed(target)
         return chores
 
-    def _send(self, role: str, target: ModelName, eta: float) -> Any:
+    def _send(self, role: str, target: ModelName, eta: float) -> object:
         weights = self._submit(self._primary[role], "invoke", "weights")
         return self._submit(target, "take_weights", weights, eta)
 
     def _changed(self, role: str) -> None:
         self._stale |= {name for name in self._workers if name.role == role} - {self._primary[role]}
 
-    def _refresh(self, name: ModelName) -> list[Any]:
+    def _refresh(self, name: ModelName) -> list[object]:
         if name not in self._stale:
             return []
         self._stale.remove(name)

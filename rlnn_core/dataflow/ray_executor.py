@@ -8,7 +8,7 @@ from typing import Any
 from rlnn_core.arguments import checks
 from rlnn_core.dataflow.calls import ModelCall, ModelName
 from rlnn_core.dataflow.executor import Executor
-from rlnn_core.dataflow.worker import Interface, Worker
+from rlnn_core.dataflow.worker import Interface, Part, Setup, Worker
 from rlnn_core.errors import RlnnError, WorkerError, require_extra
 
 _RESTARTS = 2
@@ -18,16 +18,16 @@ _PLACEMENT_SECONDS = 300
 class _Actor(Worker):
     """Built in its constructor, which is all that Ray runs again on a restart."""
 
-    def __init__(self, *setup: Any) -> None:
-        self._setup = setup
+    def __init__(self, setup: Setup) -> None:
+        self._setup: Setup | None = setup
 
     def placed(self) -> None:
         pass
 
-    def do(self, method: str, *arguments: Any) -> Any:
+    def do(self, method: str, *arguments: object) -> object:
         if self._setup:
             self.start(*self._setup)
-            self._setup = ()
+            self._setup = None
         return getattr(self, method)(*arguments) if method else None
 
 
@@ -43,7 +43,7 @@ class RayExecutor(Executor):
     def __init__(
         self,
         calls: Iterable[ModelCall],
-        models: Mapping[str, Callable[[], Any]],
+        models: Mapping[str, Callable[[], object]],
         *,
         interfaces: Mapping[str, Interface] | None = None,
         address: str | None = None,
@@ -72,7 +72,7 @@ class RayExecutor(Executor):
         home: ModelName = call.model_name
         return home
 
-    def _start(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+    def _start(self, setups: Mapping[ModelName, Setup]) -> None:
         try:
             self._connect(len(setups))
             self._place(setups)
@@ -99,10 +99,10 @@ class RayExecutor(Executor):
             if signal.getsignal(signal.SIGTERM) is not on_term:
                 signal.signal(signal.SIGTERM, on_term)
 
-    def _place(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+    def _place(self, setups: Mapping[ModelName, Setup]) -> None:
         import ray
 
-        remote: Any = ray.remote(_Actor)
+        remote = ray.remote(_Actor)
         for name, setup in setups.items():
             restarts = 0 if name.role in self.changing else _RESTARTS
             self._workers[name] = remote.options(
@@ -110,7 +110,7 @@ class RayExecutor(Executor):
                 num_gpus=self._needs["GPU"],
                 max_restarts=restarts,
                 max_task_retries=restarts,
-            ).remote(*setup)
+            ).remote(setup)
         placed = [actor.placed.remote() for actor in self._workers.values()]
         if ray.wait(placed, num_returns=len(placed), timeout=_PLACEMENT_SECONDS)[1]:
             raise WorkerError(
@@ -118,12 +118,12 @@ class RayExecutor(Executor):
                 f"{self._needs} each; it has {ray.cluster_resources()}"
             )
 
-    def _put(self, value: Any) -> Any:
+    def _put(self, value: Part) -> object:
         import ray
 
         return ray.put(value)
 
-    def _submit(self, name: ModelName, method: str, *arguments: Any) -> Any:
+    def _submit(self, name: ModelName, method: str, *arguments: object) -> object:
         return self._worker(name).do.remote(method, *arguments)
 
     def _restarting(self) -> set[ModelName]:
@@ -136,7 +136,7 @@ class RayExecutor(Executor):
         except (ImportError, AttributeError, TypeError):
             return set()
 
-    def _wait(self, results: list[Any]) -> list[Any]:
+    def _wait(self, results: list[object]) -> list[Any]:
         import ray
 
         try:

@@ -55,17 +55,25 @@ class Part(NamedTuple):
     seconds: float
 
 
+class Setup(NamedTuple):
+    """The arguments of `Worker.start`."""
+
+    make_model: Callable[[], object]
+    calls: Sequence[tuple[ModelCall, Interface]]
+    ranks: Ranks
+
+
 class Worker:
     def start(
         self,
-        make_model: Callable[[], Any],
+        make_model: Callable[[], object],
         calls: Sequence[tuple[ModelCall, Interface]],
         ranks: Ranks = ALONE,
     ) -> None:
         self.model, self._ranks, self._offloaded = make_model(), ranks, False
         self._calls = {call.name: (call, self._bound(call, fn)) for call, fn in calls}
 
-    def run(self, name: str, rows: range, context: Mapping[str, Any], *inputs: Part) -> Part:
+    def run(self, name: str, rows: range, context: Mapping[str, object], *inputs: Part) -> Part:
         start, (call, _) = time.perf_counter(), self._calls[name]
         self._onload()
         values = {call.input_key_remap.get(k, k): _joined(inputs, k, rows) for k in call.input_keys}
@@ -81,7 +89,7 @@ class Worker:
             results = [result for of_rank in self._ranks.each(work) for result in of_rank]
         return merged(results)._replace(rows=rows, seconds=time.perf_counter() - start)
 
-    def invoke(self, method: str, *arguments: Any) -> Any:
+    def invoke(self, method: str, *arguments: object) -> Any:
         if not hasattr(self.model, method):
             raise GraphError(
                 f"{type(self.model).__name__} has no {method}(), which this graph needs"
@@ -109,12 +117,17 @@ class Worker:
             self._offloaded = False
             self.invoke("onload")
 
-    def _bound(self, call: ModelCall, fn: Any) -> Any:
+    def _bound(self, call: ModelCall, fn: Interface) -> Callable[[Batch], object]:
         args = call.interface_impl.args
         is_class = bool(inspect.isclass(fn))
-        return fn(self.model, **args) if is_class else partial(fn, self.model, **args)
+        bound: Callable[[Batch], object] = (
+            fn(self.model, **args) if is_class else partial(fn, self.model, **args)
+        )
+        return bound
 
-    def _own(self, values: Mapping[str, list[Any]], sizes: list[int], *, by_count: bool) -> range:
+    def _own(
+        self, values: Mapping[str, list[object]], sizes: list[int], *, by_count: bool
+    ) -> range:
         """This rank's rows. Neighbours of one `group` stay together, as a reward may rank them."""
         rows = range(len(sizes))
         if by_count or not values:
@@ -127,7 +140,11 @@ class Worker:
         return range(own[0][0], own[-1][-1] + 1) if own else range(0)
 
     def _in_pieces(
-        self, name: str, values: Mapping[str, list[Any]], pieces: list[range], context: Any
+        self,
+        name: str,
+        values: Mapping[str, list[object]],
+        pieces: list[range],
+        context: Mapping[str, object],
     ) -> list[Part]:
         def cut(piece: range) -> Batch:
             own = {key: x[piece.start : piece.stop] for key, x in values.items()}
@@ -170,7 +187,7 @@ def merged(parts: Sequence[Part]) -> Part:
     return Part(rows, values, stats, sum(part.seconds for part in parts))
 
 
-def _joined(parts: Sequence[Part], key: str, rows: range) -> list[Any]:
+def _joined(parts: Sequence[Part], key: str, rows: range) -> list[object]:
     held = {
         row: x
         for part in parts
@@ -180,7 +197,7 @@ def _joined(parts: Sequence[Part], key: str, rows: range) -> list[Any]:
     return [held[row] for row in rows]
 
 
-def _tokens(value: Any) -> int:
+def _tokens(value: object) -> int:
     is_scalar = isinstance(value, str | Mapping) or getattr(value, "ndim", 1) == 0
     return len(value) if isinstance(value, Sized) and not is_scalar else 1
 

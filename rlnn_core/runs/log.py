@@ -22,7 +22,7 @@ class Log:
 
             self._board = SummaryWriter(str(board), purge_step=steps + 1 if steps else None)
 
-    def write(self, record: Mapping[str, Any]) -> None:
+    def write(self, record: Mapping[str, object]) -> None:
         if self._path is not None:
             with writing(self._path), self._path.open("a", encoding="utf-8") as file:
                 file.write(_line(record))
@@ -55,7 +55,7 @@ def read_log(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def _line(record: Mapping[str, Any]) -> str:
+def _line(record: Mapping[str, object]) -> str:
     """A callback may add anything, and JSON has no NaN."""
     text = json.dumps(record, default=lambda x: x.tolist() if hasattr(x, "tolist") else repr(x))
     return json.dumps(json.loads(text, parse_constant=lambda _: None)) + "\n"

@@ -5,18 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import ArgumentValueError, RunFolderError, suggestion
-from rlnn_core.storage.files import replace_file
 from rlnn_core.runs.log import read_log
 from rlnn_core.runs.run_folder import LOG, RunFolder
+from rlnn_core.storage.files import replace_file
 
 _USUAL_METRICS = ("recent_return", "reward_mean")
 _INCIDENTAL = {"seed", "run_name", "output_dir", "save_steps", "eval_steps"} | (
@@ -28,7 +29,7 @@ _LABEL_SETTINGS = 3
 
 
 class _Curve(NamedTuple):
-    settings: dict[str, Any]
+    settings: dict[str, object]
     steps: HostArray
     values: HostArray
 
@@ -42,7 +43,7 @@ def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
         algorithm, config = RunFolder(folder).config()
         settings = {name: x for name, x in asdict(config).items() if name not in _INCIDENTAL}
         name, steps, values = _series(folder / LOG, metric)
-        task = f" on {config.env}" if "env" in settings else ""
+        task = f" on {settings['env']}" if "env" in settings else ""
         panels[f"{algorithm.upper()}{task}", name].append(_Curve(settings, steps, values))
     columns, rows = min(len(panels), _COLUMNS), math.ceil(len(panels) / _COLUMNS)
     figure = Figure(figsize=(5.5 * columns, 3.6 * rows), layout="constrained")
@@ -66,7 +67,7 @@ def _series(log: Path, metric: str | None) -> tuple[str, HostArray, HostArray]:
     return name, steps, values
 
 
-def _draw(axes: Any, curves: Sequence[_Curve]) -> None:
+def _draw(axes: Axes, curves: Sequence[_Curve]) -> None:
     first = curves[0].settings
     varied = [name for name in first if any(c.settings[name] != first[name] for c in curves)]
     groups = defaultdict(list)
@@ -75,7 +76,7 @@ def _draw(axes: Any, curves: Sequence[_Curve]) -> None:
     for words, group in groups.items():
         steps = np.unique(np.concatenate([curve.steps for curve in group]))
         table = [np.interp(steps, c.steps, c.values, left=np.nan, right=np.nan) for c in group]
-        label = ", ".join(words[:_LABEL_SETTINGS]) or group[0].settings["backend"]
+        label = ", ".join(words[:_LABEL_SETTINGS]) or str(group[0].settings["backend"])
         label += f" ({len(group)} runs)" * (len(group) > 1)
         marker = "o" if len(steps) == 1 else ""
         (line,) = axes.plot(steps, np.nanmedian(table, axis=0), label=label, marker=marker)

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
+from rlnn_core.config.run import RunConfig
 from rlnn_core.config.sources import merge
 from rlnn_core.errors import ConfigError, RunFolderError
+from rlnn_core.runs.algorithms import ALGORITHMS
 from rlnn_core.storage.checkpoint import MANIFEST
 from rlnn_core.storage.files import as_json, read_versioned, replace_json, writing
-from rlnn_core.runs.algorithms import ALGORITHMS
 
 FORMAT_VERSION = 1
 CONFIG, LOG, SUMMARY = "config.resolved.json", "training_log.jsonl", "summary.json"
@@ -26,7 +26,7 @@ class RunFolder:
         self.path = path
 
     @classmethod
-    def create(cls, out: Path | None, name: str, config: Mapping[str, Any]) -> "RunFolder":
+    def create(cls, out: Path | None, name: str, config: Mapping[str, object]) -> "RunFolder":
         """Claim `out`, which must be new or empty, or else a fresh folder under `runs/`."""
         if out is not None:
             require_unused(out)
@@ -37,7 +37,7 @@ class RunFolder:
         paths = (Path("runs", stem if n == 1 else f"{stem}-{n}") for n in count(1))
         return cls(next(path for path in paths if not path.exists() and _claim(path, config)))
 
-    def config(self) -> tuple[str, Any]:
+    def config(self) -> tuple[str, RunConfig]:
         """The algorithm's name, and its settings."""
         path = self.path / CONFIG
         if not path.is_file():
@@ -54,7 +54,7 @@ class RunFolder:
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from error
 
-    def save(self, name: str, document: Mapping[str, Any]) -> None:
+    def save(self, name: str, document: Mapping[str, object]) -> None:
         replace_json(self.path / name, _versioned(document))
 
     def checkpoints(self) -> list[Path]:
@@ -105,7 +105,7 @@ def require_unused(path: Path) -> None:
         raise _in_use(path)
 
 
-def _claim(path: Path, config: Mapping[str, Any]) -> bool:
+def _claim(path: Path, config: Mapping[str, object]) -> bool:
     """Creating the config is exclusive, so of two runs that start together only one gets in."""
     with writing(path):
         path.mkdir(parents=True, exist_ok=True)
@@ -117,7 +117,7 @@ def _claim(path: Path, config: Mapping[str, Any]) -> bool:
     return True
 
 
-def _versioned(content: Mapping[str, Any]) -> dict[str, Any]:
+def _versioned(content: Mapping[str, object]) -> dict[str, object]:
     return {"format_version": FORMAT_VERSION, **content}
 
 

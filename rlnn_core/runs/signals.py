@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from types import FrameType
 
 _STDERR = 2
 
@@ -14,7 +14,7 @@ _STDERR = 2
 def stopping_gently(stop: Callable[[], None]) -> Iterator[list[int]]:
     """Yields a list that gains the signal's number. A second signal acts as it usually does."""
     caught: list[int] = []
-    usual: dict[signal.Signals, Any] = {}
+    usual: dict[signal.Signals, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def restore() -> None:
         for number, handler in usual.items():

@@ -12,7 +12,7 @@ class _Forgiving:
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def __getattr__(self, attribute: str) -> Any:
+    def __getattr__(self, attribute: str) -> object:
         return getattr(getattr(sys, self._name), attribute)
 
     def write(self, text: str) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
@@ -26,13 +26,19 @@ _FORMAT = "rlnn-checkpoint"
 _OWN_FILES = ("arrays-????????.safetensors", ".arrays-????????.safetensors.partial", ".tmp??????")
 
 
+class _ArraysFile(TypedDict):
+    file: str
+    bytes: int
+    crc32: int
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     about: dict[str, Any]
     """What made it: the algorithm, its settings, and the notes of whoever saved it."""
     _values: State
-    _arrays: dict[str, Any]
+    _arrays: _ArraysFile
 
     def state(self, *, without: str = "\0") -> State:
         """Everything stored, but for the names that start with `without`."""
@@ -49,7 +55,7 @@ class Checkpoint:
         return {**values, **read_tensors(path, lambda name: not name.startswith(without))}
 
 
-def write_checkpoint(location: Location, about: Mapping[str, Any], state: State) -> None:
+def write_checkpoint(location: Location, about: Mapping[str, object], state: State) -> None:
     folder = Path(location)
     arrays = {name: x for name, x in state.items() if isinstance(x, np.ndarray)}
     values = {name: x for name, x in state.items() if name not in arrays}
@@ -85,7 +91,7 @@ def open_checkpoint(location: Location) -> Checkpoint:
     return Checkpoint(folder, document["about"], document["values"], document["arrays"])
 
 
-def _seal(content: Mapping[str, Any]) -> int:
+def _seal(content: Mapping[str, object]) -> int:
     """Of the values and not of the bytes, so that other line endings or indents do no harm."""
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 

@@ -27,11 +27,11 @@ def replace_file(path: Path, write: Callable[[Path], object]) -> None:
     _sync_folder(path.parent)
 
 
-def as_json(document: Mapping[str, Any]) -> bytes:
+def as_json(document: Mapping[str, object]) -> bytes:
     return (json.dumps(document, indent=2) + "\n").encode()
 
 
-def replace_json(path: Path, document: Mapping[str, Any]) -> None:
+def replace_json(path: Path, document: Mapping[str, object]) -> None:
     replace_file(path, lambda partial: partial.write_bytes(as_json(document)))
 
 

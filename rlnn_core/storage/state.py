@@ -18,11 +18,11 @@ class Stateful(Protocol):
     def restore(self, state: State) -> None: ...
 
 
-def nested(states: Mapping[str, Mapping[str, Any]]) -> State:
+def nested(states: Mapping[str, Mapping[str, object]]) -> State:
     return {f"{part}.{name}": x for part, state in states.items() for name, x in state.items()}
 
 
-def part_of(state: Mapping[str, Any], part: str) -> State:
+def part_of(state: Mapping[str, object], part: str) -> State:
     prefix = f"{part}."
     return {name.removeprefix(prefix): x for name, x in state.items() if name.startswith(prefix)}
 
