@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ from rlnn_jax.kernels.scans import native_reverse_scan
 from rlnn_jax.kernels.vocabulary import linear_scores
 
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+
+R = TypeVar("R")
 
 
 class JaxEngine(HostKernelEngine):
@@ -51,15 +53,15 @@ class JaxEngine(HostKernelEngine):
         return jax.lax.stop_gradient(array) if isinstance(array, jax.core.Tracer) else array
 
     def value_and_grad(
-        self, fn: Callable[[jax.Array], tuple[jax.Array, Any]], x: jax.Array
-    ) -> tuple[tuple[jax.Array, Any], jax.Array]:
+        self, fn: Callable[[jax.Array], tuple[jax.Array, R]], x: jax.Array
+    ) -> tuple[tuple[jax.Array, R], jax.Array]:
         outputs, gradient = jax.value_and_grad(fn, has_aux=True)(x)
         return outputs, gradient
 
-    def compile(self, fn: Callable[..., Any], *, generate_code: bool = True) -> Callable[..., Any]:
+    def compile(self, fn: Callable[..., R], *, generate_code: bool = True) -> Callable[..., R]:
         return jax.jit(fn)
 
-    def vmap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap(self, fn: Callable[..., R]) -> Callable[..., R]:
         return jax.vmap(fn)
 
     def tune_for_tiny_arrays(self) -> None:
@@ -100,9 +102,11 @@ class JaxEngine(HostKernelEngine):
                 stack.enter_context(jax.default_matmul_precision("highest"))
             yield
 
-    def to_device(self, array: jax.Array, device: Any) -> Array:
-        named = isinstance(device, str)
-        return jax.device_put(array, _devices()[self.device_name(device)] if named else device)
+    def to_device(
+        self, array: jax.Array, device: str | jax.Device | jax.sharding.Sharding
+    ) -> Array:
+        native = _devices()[self.device_name(device)] if isinstance(device, str) else device
+        return jax.device_put(array, native)
 
     def is_concrete(self, array: jax.Array) -> bool:
         return not isinstance(self.stop_gradient(array), jax.core.Tracer)
@@ -160,7 +164,7 @@ class JaxEngine(HostKernelEngine):
         )
 
 
-def _devices() -> dict[str, Any]:
+def _devices() -> dict[str, jax.Device]:
     present = dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")])
     return {f"{device.platform}:{device.id}": device for device in present}
 

@@ -10,7 +10,7 @@ class Layer(nnx.Module):
     def __init__(self) -> None:
         self.use_running_average = False  # The name that nnx's train() and eval() set.
 
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: object, **options: object) -> Any:
         return self.forward(*inputs, **options)  # type: ignore[attr-defined]
 
     def set_view(self, use_running_average: bool | None = None) -> None:
@@ -21,8 +21,9 @@ class Layer(nnx.Module):
     def declare(self, name: str, array: jax.Array, *, trains: bool) -> None:
         setattr(self, name, nnx.Param(array) if trains else nnx.BatchStat(array))
 
-    def read_array(self, name: str) -> Any:
-        return getattr(self, name).get_value()
+    def read_array(self, name: str) -> jax.Array:
+        variable: nnx.Variable[jax.Array] = getattr(self, name)
+        return variable.get_value()
 
     def write_array(self, name: str, array: jax.Array) -> None:
         getattr(self, name).set_value(array)

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from types import ModuleType
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from rlnn_jax.engine import ENGINE
 from rlnn_jax.variables import named, placed_like
 
 _MOST_JOINED = 2**15
+_Values = TypeVar("_Values", jax.Array, HostArray)
 
 
 class JaxOptimizer(nnx.Module):
@@ -25,7 +27,7 @@ class JaxOptimizer(nnx.Module):
         self,
         modules: Sequence[nnx.Module],
         settings: Adam,
-        device: Any,
+        device: jax.Device | jax.sharding.Sharding,
         accumulates: bool,
         rate_factors: Sequence[float] | None,
     ) -> None:
@@ -92,7 +94,7 @@ class JaxOptimizer(nnx.Module):
         parameters, rest = nnx.split_state(state, nnx.Param, ...)
         layout = jax.tree.structure(parameters)
 
-        def evaluate(values: list[jax.Array]) -> tuple[jax.Array, Any]:
+        def evaluate(values: list[jax.Array]) -> tuple[jax.Array, object]:
             modules = nnx.merge(graph, jax.tree.unflatten(layout, values), rest, copy=True)
             loss = loss_fn(*modules)
             return loss.value, (loss, nnx.state(modules, nnx.Not(nnx.Param)))
@@ -101,7 +103,9 @@ class JaxOptimizer(nnx.Module):
         nnx.update(self.modules, changed)
         return loss, gradients
 
-    def _apply(self, gradients: list[jax.Array], learning_rate: jax.Array, max_norm: Any) -> Array:
+    def _apply(
+        self, gradients: list[jax.Array], learning_rate: jax.Array, max_norm: jax.Array | float
+    ) -> Array:
         values, gradients = self._values(), self._joined(gradients)
         norm = optax.tree.norm(gradients)
         if not isinstance(max_norm, float) or max_norm < math.inf:
@@ -117,11 +121,11 @@ class JaxOptimizer(nnx.Module):
             parameter.set_value(value)
         return norm
 
-    def _joined(self, arrays: list[Any], xp: Any = jnp) -> list[Any]:
+    def _joined(self, arrays: list[_Values], xp: ModuleType = jnp) -> list[_Values]:
         """A small network steps as one vector, since XLA compiles five kernels for each array."""
         return [xp.concatenate([x.ravel() for x in arrays])] if self.joins else arrays
 
-    def _parted(self, arrays: list[Any]) -> list[Any]:
+    def _parted(self, arrays: list[_Values]) -> list[_Values]:
         if not self.joins:
             return arrays
         values = self._values()
@@ -137,7 +141,7 @@ class JaxOptimizer(nnx.Module):
     def _values(self) -> list[jax.Array]:
         return [parameter.get_value() for parameter in named(self.modules, nnx.Param).values()]
 
-    def _adam(self, learning_rate: Any) -> Any:
+    def _adam(self, learning_rate: jax.Array | float) -> optax.GradientTransformation:
         settings = self.settings
         return optax.adamw(
             learning_rate,

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.runtime.contract import Adam, Forward, require_module
+from rlnn_core.runtime.contract import Adam, Forward, R, require_module
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.layer import Layer
 from rlnn_jax.optimizer import JaxOptimizer
@@ -33,7 +33,7 @@ class Network(nnx.Module):
         for name, weight in weights.items():
             setattr(self, name, nnx.Param(weight))
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> Any:
         weights = {name: getattr(self, name).get_value() for name in self.names}
         return self.definition(ENGINE, weights, *inputs)
 
@@ -43,7 +43,9 @@ class JaxRuntime:
     layer_type: type = Layer
     ranks: Ranks = ALONE
 
-    def __init__(self, engine: BaseEngine, device: str, native_device: Any) -> None:
+    def __init__(
+        self, engine: BaseEngine, device: str, native_device: jax.Device | NamedSharding
+    ) -> None:
         self.engine = engine
         self.device = device
         self._device = native_device
@@ -53,16 +55,17 @@ class JaxRuntime:
         mesh = Mesh(jax.local_devices(backend=self.device.partition(":")[0]), _ROWS)
         return JaxRuntime(self.engine, self.device, NamedSharding(mesh, PartitionSpec()))
 
-    def split(self, arrays: Any) -> Any:
+    def split(self, arrays: R) -> R:
         if not isinstance(self._device, NamedSharding):
             return arrays
         by_rows = NamedSharding(self._device.mesh, PartitionSpec(_ROWS))
 
-        def spread(x: jax.Array) -> Any:
+        def spread(x: jax.Array) -> object:
             traced = isinstance(x, jax.core.Tracer)
             return jax.lax.with_sharding_constraint(x, by_rows) if traced else x
 
-        return jax.tree.map(spread, arrays)
+        by_device: R = jax.tree.map(spread, arrays)
+        return by_device
 
     def total(self, array: jax.Array) -> jax.Array:
         return array
@@ -98,7 +101,7 @@ class JaxRuntime:
         for name, weight in weights.items():
             own[name].set_value(placed_like(weight, own[name].get_value()))
 
-    def blend(self, target: nnx.Module, source: nnx.Module, tau: Any) -> None:
+    def blend(self, target: nnx.Module, source: nnx.Module, tau: jax.Array) -> None:
         sources = named(source, _STORED)
         for name, old in named(target, _STORED).items():
             new, trains = sources[name].get_value(), isinstance(old, nnx.Param)
@@ -118,8 +121,8 @@ class JaxRuntime:
         return JaxOptimizer(modules, settings, self._device, accumulates, rate_factors)
 
     def stage(
-        self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False
-    ) -> Callable[..., Any]:
+        self, fn: Callable[..., R], *holders: object, compiled: bool = True, in_place: bool = False
+    ) -> Callable[..., R]:
         """One `jax.jit` over state that is split once; `nnx.jit` would walk it on every call."""
         if not compiled:
             return lambda *inputs: fn(*holders, *jax.device_put(inputs, self._device))
@@ -129,7 +132,9 @@ class JaxRuntime:
         reusable = [in_place and isinstance(x, nnx.Param | nnx.OptState) for x in variables]
 
         @partial(jax.jit, donate_argnums=0)
-        def pure(given: list[Any], lent: list[Any], inputs: Any) -> tuple[dict[int, Any], Any]:
+        def pure(
+            given: list[jax.Array], lent: list[jax.Array], inputs: tuple[object, ...]
+        ) -> tuple[dict[int, jax.Array], R]:
             sources = iter(lent), iter(given)
             values = [next(sources[reused]) for reused in reusable]
             traced = [old.replace(value) for old, value in zip(variables, values, strict=True)]
@@ -144,7 +149,8 @@ class JaxRuntime:
             for kind in (True, False)
         ]
 
-        def staged(*inputs: Any) -> Any:
+        def staged(*inputs: object) -> R:
+            outputs: R
             changed, outputs = pure(
                 *([x.get_raw_value() for x in group] for group in groups), inputs
             )

@@ -1,7 +1,5 @@
 """Reaching an nnx module's variables by name."""
 
-from typing import Any
-
 import jax
 import numpy as np
 from flax import nnx
@@ -9,7 +7,7 @@ from flax import nnx
 from rlnn_core.arrays import Array, HostArray
 
 
-def named(module: Any, kind: Any) -> dict[str, Any]:
+def named(module: object, kind: nnx.filterlib.Filter) -> dict[str, nnx.Variable[jax.Array]]:
     """The module's own variables of one kind, by dotted path."""
     return {".".join(map(str, path)): x for path, x in nnx.to_flat_state(nnx.state(module, kind))}
 

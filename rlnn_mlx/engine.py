@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +18,8 @@ from rlnn_core.language.protocols import LoadOptions, PretrainedModel
 from rlnn_core.runtime.contract import Runtime
 from rlnn_mlx import xp as mlx_xp
 from rlnn_mlx.kernels.vocabulary import linear_scores
+
+R = TypeVar("R")
 
 
 class MlxEngine(HostKernelEngine):
@@ -43,16 +45,16 @@ class MlxEngine(HostKernelEngine):
         return mx.stop_gradient(array)
 
     def value_and_grad(
-        self, fn: Callable[[mx.array], tuple[mx.array, Any]], x: mx.array
-    ) -> tuple[tuple[mx.array, Any], mx.array]:
+        self, fn: Callable[[mx.array], tuple[mx.array, R]], x: mx.array
+    ) -> tuple[tuple[mx.array, R], mx.array]:
         outputs, gradient = mx.value_and_grad(fn)(x)
         return outputs, gradient
 
-    def compile(self, fn: Callable[..., Any], *, generate_code: bool = True) -> Callable[..., Any]:
+    def compile(self, fn: Callable[..., R], *, generate_code: bool = True) -> Callable[..., R]:
         if generate_code:
             return mx.compile(fn)
 
-        def traced(*arrays: mx.array) -> Any:
+        def traced(*arrays: mx.array) -> R:
             """Export traces as mx.compile does, without a C++ build for each fused kernel."""
             with TemporaryDirectory() as folder:
                 try:
@@ -62,13 +64,13 @@ class MlxEngine(HostKernelEngine):
                         raise
                     return mx.compile(fn)(*arrays)  # A custom gradient cannot be exported.
                 graph: Any = mx.import_function(f"{folder}/graph.mlxfn")
-                outputs = graph(*arrays)
+                outputs: R = graph(*arrays)
                 mx.eval(outputs)
             return outputs
 
         return traced
 
-    def vmap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap(self, fn: Callable[..., R]) -> Callable[..., R]:
         return mx.vmap(fn)
 
     def runtime(self, device: str | None = None) -> Runtime:
@@ -90,7 +92,7 @@ class MlxEngine(HostKernelEngine):
         with super().on_device(device), mx.stream(getattr(mx, self.device_name(None))):
             yield
 
-    def to_device(self, array: mx.array, device: Any) -> mx.array:
+    def to_device(self, array: mx.array, device: str | mx.Device | mx.DeviceType) -> mx.array:
         if not isinstance(device, (mx.Device, mx.DeviceType)):
             self.device_name(device)
         return array

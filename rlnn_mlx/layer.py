@@ -7,7 +7,7 @@ from mlx.nn.layers.base import Module
 
 
 class Layer(Module):
-    def __call__(self, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, *inputs: object, **options: object) -> Any:
         return self.forward(*inputs, **options)
 
     def declare(self, name: str, array: mx.array, *, trains: bool) -> None:
@@ -16,16 +16,17 @@ class Layer(Module):
         self._kept_frozen = frozenset(
             key
             for key, x in self.items()
-            if self.valid_parameter_filter(self, key, x)
-            and not self.trainable_parameter_filter(self, key, x)
+            if Module.valid_parameter_filter(self, key, x)
+            and not Module.trainable_parameter_filter(self, key, x)
         )
 
-    def unfreeze(self, *arguments: Any, **options: Any) -> Any:
+    def unfreeze(self, *arguments: Any, **options: Any) -> Module:
         super().unfreeze(*arguments, **options)
         return self.freeze(keys=list(self._kept_frozen), recurse=False)
 
-    def read_array(self, name: str) -> Any:
-        return self[name]
+    def read_array(self, name: str) -> mx.array:
+        array: mx.array = self[name]
+        return array
 
     def write_array(self, name: str, array: mx.array) -> None:
         self[name] = array

@@ -1,6 +1,6 @@
 """What mlx.nn leaves to its caller: copying a module, and keeping its weights safe."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ M = TypeVar("M", bound=Module)
 
 def cloned(module: M) -> M:
     """New layers around the same arrays. `deepcopy` would fail on a function such as `nn.relu`."""
-    twins: dict[int, Any] = {}
+    twins: dict[int, Module] = {}
 
     def twin(node: Any) -> Any:
         if isinstance(node, Module):
@@ -57,7 +57,7 @@ def prepare(module: Module, name: str) -> None:
 
 
 @contextmanager
-def restored_on_error(state: list[Any]) -> Iterator[None]:
+def restored_on_error(state: Sequence[object]) -> Iterator[None]:
     """An error while tracing would leave the weights as placeholders that hold no values."""
     pending: list[Any] = [state]
     before = []

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import mlx.core as mx
 import numpy as np
@@ -17,6 +17,9 @@ from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_mlx.engine import ENGINE
+
+_Tree: TypeAlias = dict[str, dict[str, object]]
+"""Each layer's own arrays, under the layer's path."""
 
 
 class MlxOptimizer:
@@ -80,8 +83,10 @@ class MlxOptimizer:
         state.update(tree_map_with_path(lambda name, x: mx.array(moments[name], x.dtype), old))
         state["step"] = mx.array(int(moments["steps"]), state["step"].dtype)
 
-    def _differentiate(self, loss_fn: Callable[..., Loss[mx.array]]) -> tuple[Loss[mx.array], Any]:
-        def evaluate(parameters: dict[str, Any]) -> Loss[mx.array]:
+    def _differentiate(
+        self, loss_fn: Callable[..., Loss[mx.array]]
+    ) -> tuple[Loss[mx.array], _Tree]:
+        def evaluate(parameters: _Tree) -> Loss[mx.array]:
             self._assign(parameters)
             return loss_fn(*self._modules)
 
@@ -92,7 +97,9 @@ class MlxOptimizer:
             self._assign(parameters)
         return loss, gradients
 
-    def _apply(self, gradients: Any, learning_rate: mx.array, max_norm: Any) -> mx.array:
+    def _apply(
+        self, gradients: _Tree, learning_rate: mx.array, max_norm: mx.array | float
+    ) -> mx.array:
         if self._ranks.size > 1:
             own: list[mx.array] = []
             tree_map(own.append, gradients)
@@ -113,7 +120,7 @@ class MlxOptimizer:
         self._assign(after)
         return norm
 
-    def _parameters(self) -> dict[str, Any]:
+    def _parameters(self) -> _Tree:
         def own(layer: Module) -> Any:
             return layer.filter_and_map(
                 lambda module, key, value: (
@@ -124,7 +131,7 @@ class MlxOptimizer:
 
         return {path: own(layer) for path, layer in self._owners.items()}
 
-    def _assign(self, parameters: dict[str, Any]) -> None:
+    def _assign(self, parameters: _Tree) -> None:
         for path, layer in self._owners.items():
             layer.update(parameters[path])
 

@@ -12,7 +12,7 @@ from mlx.utils import tree_flatten, tree_map
 from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.runtime.contract import Adam, Forward, require_module
+from rlnn_core.runtime.contract import Adam, Forward, R, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
 from rlnn_mlx.layer import Layer
@@ -30,7 +30,7 @@ class Network(Module):
         for name, weight in weights.items():
             setattr(self, name, weight)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> Any:
         return self.definition(ENGINE, self, *inputs)
 
     def _extra_repr(self) -> str:
@@ -48,7 +48,7 @@ class MlxRuntime:
     def parallel(self) -> "MlxRuntime":
         return MlxRuntime(self.engine, self.device, joined())
 
-    def split(self, arrays: Any) -> Any:
+    def split(self, arrays: R) -> R:
         return arrays
 
     def total(self, array: mx.array) -> mx.array:
@@ -82,7 +82,7 @@ class MlxRuntime:
         stored = [(name, mx.array(weight, own[name].dtype)) for name, weight in weights.items()]
         module.load_weights(stored, strict=False)
 
-    def blend(self, target: Module, source: Module, tau: Any) -> None:
+    def blend(self, target: Module, source: Module, tau: mx.array) -> None:
         pair = source.trainable_parameters(), target.parameters()
         blended = tree_map(lambda new, old: tau * new + (1 - tau) * old, *pair)
         target.update(source.parameters())
@@ -108,21 +108,21 @@ class MlxRuntime:
         return MlxOptimizer(modules, settings, accumulates, self.ranks, rate_factors)
 
     def stage(
-        self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False
-    ) -> Callable[..., Any]:
+        self, fn: Callable[..., R], *holders: object, compiled: bool = True, in_place: bool = False
+    ) -> Callable[..., R]:
         """`mx.compile`, with the holders' state captured as both input and output."""
         held = [x for h in holders for x in (h.holdings if isinstance(h, MlxOptimizer) else [h])]
         state = list({id(x): x for x in held}.values())
 
-        def plain(*inputs: Any) -> Any:
+        def plain(*inputs: object) -> R:
             return fn(*holders, *inputs)
 
         run = mx.compile(plain, inputs=state, outputs=state) if compiled else plain
 
-        def native(leaf: Any) -> Any:
+        def native(leaf: object) -> object:
             return self.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
-        def staged(*inputs: Any) -> Any:
+        def staged(*inputs: object) -> R:
             with mx.stream(self._device):
                 with restored_on_error(state if compiled else []):
                     outputs = run(*map_leaves(native, inputs))

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from rlnn_core.arguments.value_checks import SWITCH
-from rlnn_core.arrays import HostArray, Kind
+from rlnn_core.arrays import Array, HostArray, Kind
 from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
 from rlnn_core.engine.registry import register_backend
 from rlnn_core.engine.vocabulary_slices import Head
@@ -31,6 +31,8 @@ from rlnn_torch.kernels.operators import register_scan_operator
 from rlnn_torch.kernels.vocabulary import linear_scores
 
 _view = torch.Tensor.numpy
+
+R = TypeVar("R")
 
 
 class TorchEngine(HostKernelEngine):
@@ -53,8 +55,8 @@ class TorchEngine(HostKernelEngine):
         return array.detach()
 
     def value_and_grad(
-        self, fn: Callable[[torch.Tensor], tuple[torch.Tensor, Any]], x: torch.Tensor
-    ) -> tuple[tuple[torch.Tensor, Any], torch.Tensor]:
+        self, fn: Callable[[torch.Tensor], tuple[torch.Tensor, R]], x: torch.Tensor
+    ) -> tuple[tuple[torch.Tensor, R], torch.Tensor]:
         if not _autograd_serves(x):
             # torch.func's wrapped tensors hide their values, so checks need a plain pass first.
             if SWITCH.on and self.is_concrete(x):
@@ -69,16 +71,16 @@ class TorchEngine(HostKernelEngine):
                 (gradient,) = torch.autograd.grad(value, leaf, materialize_grads=True)
         return detached((value, rest)), gradient
 
-    def compile(self, fn: Callable[..., Any], *, generate_code: bool = True) -> Callable[..., Any]:
+    def compile(self, fn: Callable[..., R], *, generate_code: bool = True) -> Callable[..., R]:
         # Dynamo counts recompilations by code object, so each graph gets one of its own.
-        def whole(*arrays: torch.Tensor) -> Any:
+        def whole(*arrays: torch.Tensor) -> R:
             return fn(*arrays)
 
         whole.__code__ = whole.__code__.replace()
         backend = "inductor" if generate_code else "aot_eager"
         return torch.compile(whole, fullgraph=True, dynamic=False, backend=backend)
 
-    def vmap(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap(self, fn: Callable[..., R]) -> Callable[..., R]:
         return torch.vmap(fn)
 
     def tune_for_tiny_arrays(self) -> None:
@@ -108,7 +110,7 @@ class TorchEngine(HostKernelEngine):
         with super().on_device(device), exact if torch.cuda.is_available() else nullcontext():
             yield
 
-    def to_device(self, array: torch.Tensor, device: Any) -> torch.Tensor:
+    def to_device(self, array: torch.Tensor, device: str | int | torch.device) -> torch.Tensor:
         try:
             return array.to(torch.device(device))
         except (RuntimeError, AssertionError, TypeError, ImportError) as error:
@@ -147,13 +149,13 @@ class TorchEngine(HostKernelEngine):
             # Wrapped by torch.func, fake, bfloat16, on another device, or no tensor at all.
             return None
 
-    def reverse_scan(self, x: torch.Tensor, decay: torch.Tensor) -> Any:
-        triton = triton_kernels(x, decay)
-        return (
-            triton.reverse_scan(x, decay.to(x.dtype)) if triton else super().reverse_scan(x, decay)
-        )
+    def reverse_scan(self, x: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
+        if triton := triton_kernels(x, decay):
+            return triton.reverse_scan(x, decay.to(x.dtype))
+        scanned: torch.Tensor = super().reverse_scan(x, decay)
+        return scanned
 
-    def scan_without_kernel(self, x: torch.Tensor, decay: torch.Tensor) -> Any:
+    def scan_without_kernel(self, x: torch.Tensor, decay: torch.Tensor) -> Array:
         if torch.compiler.is_compiling():
             return torch.ops.rlnn.reverse_scan(x, decay)
         return super().scan_without_kernel(x, decay)
@@ -224,8 +226,9 @@ def _autograd_serves(x: torch.Tensor) -> bool:
     return True
 
 
-def detached(tree: Any) -> Any:
-    return map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, tree)
+def detached(tree: R) -> R:
+    constant: R = map_leaves(lambda x: x.detach() if isinstance(x, torch.Tensor) else x, tree)
+    return constant
 
 
 def _settle_mkl() -> None:

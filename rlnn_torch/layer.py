@@ -33,9 +33,9 @@ class Layer(torch.nn.Module):
         # Only a Torch that keeps its buffers in this private table can have them replaced.
         return {**state, "_buffers": state["_buffers"] | own} if "_buffers" in state else state
 
-    def _load_from_state_dict(
+    def _load_from_state_dict(  # type: ignore[override]
         self, stored: Mapping[str, object], prefix: str, *rest: Any, **options: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         """Into fresh buffers: a memory's batch may differ, and its tensor be another's too.
 
         Torch offers this method for overriding. One that stops calling it loads in its own way.

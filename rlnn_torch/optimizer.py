@@ -58,8 +58,7 @@ class TorchOptimizer:
         with torch.enable_grad():
             loss = loss_fn(*self._modules)
             loss.value.backward(inputs=self._parameters)
-        held: Loss[torch.Tensor] = detached(loss)
-        return held
+        return detached(loss)
 
     def apply(self, learning_rate: torch.Tensor) -> torch.Tensor:
         return self._apply(learning_rate, self._max_norm)

@@ -37,6 +37,6 @@ def joined(device: str) -> tuple[Ranks, str]:
 
 def add_up(tensors: list[torch.Tensor]) -> None:
     """In place, over all ranks."""
-    pending: list[Any] = [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]
+    pending = [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]
     for work in pending:
         work.wait()

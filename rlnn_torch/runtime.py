@@ -12,7 +12,7 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.ranks import ALONE, Ranks
-from rlnn_core.runtime.contract import Adam, Forward, require_module
+from rlnn_core.runtime.contract import Adam, Forward, R, require_module
 from rlnn_core.trees import map_leaves
 from rlnn_torch.engine import ENGINE
 from rlnn_torch.layer import Layer
@@ -31,7 +31,7 @@ class Network(torch.nn.Module):
         for name, weight in weights.items():
             self.register_parameter(name, torch.nn.Parameter(weight))
 
-    def forward(self, *inputs: Any) -> Any:
+    def forward(self, *inputs: object) -> Any:
         # Torch's private table is far quicker to read than its public walk.
         weights = getattr(self, "_parameters", None)
         if weights is None:
@@ -54,7 +54,7 @@ class TorchRuntime:
         ranks, device = joined(self.device)
         return TorchRuntime(self.engine, device, ranks)
 
-    def split(self, arrays: Any) -> Any:
+    def split(self, arrays: R) -> R:
         return arrays
 
     def total(self, array: torch.Tensor) -> torch.Tensor:
@@ -96,7 +96,7 @@ class TorchRuntime:
         for name, weight in weights.items():
             own[name].copy_(torch.tensor(weight))
 
-    def blend(self, target: torch.nn.Module, source: torch.nn.Module, tau: Any) -> None:
+    def blend(self, target: torch.nn.Module, source: torch.nn.Module, tau: torch.Tensor) -> None:
         with torch.no_grad():
             for old, new in zip(target.parameters(), source.parameters(), strict=True):
                 if new.requires_grad:
@@ -120,17 +120,17 @@ class TorchRuntime:
         return TorchOptimizer(modules, settings, self.ranks, rate_factors)
 
     def stage(
-        self, fn: Callable[..., Any], *holders: Any, compiled: bool = True, in_place: bool = False
-    ) -> Callable[..., Any]:
+        self, fn: Callable[..., R], *holders: Any, compiled: bool = True, in_place: bool = False
+    ) -> Callable[..., R]:
         """A plain call: torch.compile takes longer to start than a small run takes to finish."""
 
-        def native(leaf: Any) -> Any:
+        def native(leaf: object) -> object:
             return self.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
         sizes = [parameter.numel() for holder in holders for parameter in holder.parameters()]
         small = self.device == "cpu" and max(sizes, default=0) < _SMALL_LAYER
 
-        def staged(*inputs: Any) -> Any:
+        def staged(*inputs: object) -> R:
             with torch.no_grad(), _one_thread() if small else nullcontext():
                 return fn(*holders, *map_leaves(native, inputs))
 

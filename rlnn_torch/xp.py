@@ -1,6 +1,6 @@
 """array-api-compat's namespace for Torch, less wrappers that are slow or hinder transforms."""
 
-from typing import Any
+import builtins
 
 import torch
 from array_api_compat.torch import *  # noqa: F403
@@ -11,7 +11,9 @@ clip = torch.clamp
 moveaxis = torch.movedim  # Torch has no batching rule under the other name.
 
 
-def result_type(first: Any, *others: Any) -> torch.dtype:
+def result_type(
+    first: torch.Tensor | torch.dtype, *others: torch.Tensor | torch.dtype
+) -> torch.dtype:
     """Of float tensors or dtypes. The wrapper breaks a compiled graph where they differ."""
     dtype: torch.dtype = first.dtype if isinstance(first, torch.Tensor) else first
     return torch.promote_types(dtype, result_type(*others)) if others else dtype
@@ -31,7 +33,12 @@ def searchsorted(ordered: torch.Tensor, values: torch.Tensor, /) -> torch.Tensor
     return torch.searchsorted(ordered.contiguous(), values.contiguous())
 
 
-def where(condition: torch.Tensor, x: Any, other: Any, /) -> torch.Tensor:
+def where(
+    condition: torch.Tensor,
+    x: torch.Tensor | builtins.float,
+    other: torch.Tensor | builtins.float,
+    /,
+) -> torch.Tensor:
     """Only a 0-d tensor of another dtype is promoted otherwise than the standard says."""
     mixed = (
         isinstance(x, torch.Tensor) and isinstance(other, torch.Tensor) and x.dtype != other.dtype
@@ -39,5 +46,11 @@ def where(condition: torch.Tensor, x: Any, other: Any, /) -> torch.Tensor:
     return (_where if mixed else torch.where)(condition, x, other)
 
 
-def sum(x: torch.Tensor, /, *, axis: Any = None, keepdims: Any = False) -> torch.Tensor:
+def sum(
+    x: torch.Tensor,
+    /,
+    *,
+    axis: builtins.int | tuple[builtins.int, ...] | None = None,
+    keepdims: builtins.bool = False,
+) -> torch.Tensor:
     return torch.sum(x, axis, keepdims)

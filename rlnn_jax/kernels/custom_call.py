@@ -22,7 +22,7 @@ _NEWEST_TESTED = (0, 10)
 """The handler reads XLA's structures by offset, so a later JAX takes XLA's own loop."""
 
 
-def traced_gae(arrays: Sequence[Any], gamma: float, lam: float) -> Sequence[jax.Array] | None:
+def traced_gae(arrays: Sequence[jax.Array], gamma: float, lam: float) -> Sequence[jax.Array] | None:
     """Along the last axis, for float32 with bool flags."""
     shape, dtypes = arrays[0].shape, (jnp.float32,) * 3 + (jnp.bool_,) * 2
     pairs = zip(arrays, dtypes, strict=True)
@@ -32,28 +32,28 @@ def traced_gae(arrays: Sequence[Any], gamma: float, lam: float) -> Sequence[jax.
         return None
     if not all(map(is_whole, arrays)):  # This primitive has no rule for their types.
         return None
-    outputs: Sequence[jax.Array] = _staged(*map(jax.lax.stop_gradient, arrays), gamma, lam)
+    outputs: Sequence[jax.Array] = _staged(tuple(map(jax.lax.stop_gradient, arrays)), gamma, lam)
     return outputs
 
 
-@partial(jax.jit, static_argnums=(5, 6))
-def _staged(*arguments: Any) -> Any:
-    return _PRIMITIVE.bind(*arguments[:5], gamma=arguments[5], lam=arguments[6])
+@partial(jax.jit, static_argnums=(1, 2))
+def _staged(arrays: Sequence[jax.Array], gamma: float, lam: float) -> Sequence[jax.Array]:
+    return list(_PRIMITIVE.bind(*arrays, gamma=gamma, lam=lam))
 
 
-def _in_xla(*arrays: jax.Array, gamma: float, lam: float) -> Any:
+def _in_xla(*arrays: jax.Array, gamma: float, lam: float) -> Sequence[jax.Array]:
     """An array for γ keeps the shared maths from offering this call to a kernel again."""
     held: Any = jnp.float32(gamma)
     return tuple(gae(*arrays[:3], terminated=arrays[3], truncated=arrays[4], gamma=held, lam=lam))
 
 
-def _in_kernel(*arrays: jax.Array, gamma: float, lam: float) -> Any:
+def _in_kernel(*arrays: jax.Array, gamma: float, lam: float) -> Sequence[jax.Array]:
     result = jax.ShapeDtypeStruct(arrays[0].shape, jnp.float32)
     settings = np.array([gamma, gamma * lam], np.float32)
     return jax.ffi.ffi_call(_TARGET, (result, result))(*arrays, settings)
 
 
-def _lower(context: Any, *arrays: Any, **settings: float) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *arrays: object, **settings: float) -> Any:
     """An exported program cannot call into this process, and a split one would be gathered."""
     module = context.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1
@@ -62,7 +62,9 @@ def _lower(context: Any, *arrays: Any, **settings: float) -> Any:
     return mlir.lower_fun(chosen, multiple_results=True)(context, *arrays, **settings)
 
 
-def _batched(arrays: Sequence[jax.Array], axes: Sequence[int | None], **settings: float) -> Any:
+def _batched(
+    arrays: Sequence[jax.Array], axes: Sequence[int | None], **settings: float
+) -> tuple[Sequence[jax.Array], Sequence[int]]:
     pairs = list(zip(arrays, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     stacked = (

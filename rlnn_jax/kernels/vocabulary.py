@@ -4,9 +4,9 @@ Counted tokens are sorted to the front, and the loop over blocks of tokens stops
 masked tokens cost nothing, although every shape is fixed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,20 @@ from jax import lax
 
 from rlnn_core.arrays import Array
 from rlnn_core.engine import vocabulary_slices
-from rlnn_core.engine.vocabulary_slices import Head, Scores
+from rlnn_core.engine.vocabulary_slices import Head, Scores, Totals
 from rlnn_jax.kernels.linear_map import linear_map
 
 _CPU_BLOCK, _ACCELERATOR_BLOCK = 512, 4096
+
+T = TypeVar("T")
+_Pair: TypeAlias = tuple[jax.Array, jax.Array]
+"""Log-probabilities and entropies."""
+_Saved: TypeAlias = tuple[Head, jax.Array, Scores]
+"""For the derivative: the arguments, with the count of tokens, and the result."""
+_Tangents: TypeAlias = tuple[jax.Array, jax.Array, jax.Array | None]
+"""For the states, the weight and the bias."""
+_Sums: TypeAlias = tuple[jax.Array, tuple[jax.Array, jax.Array | None]]
+"""The same, as they are added up: by token, and by column."""
 
 
 @partial(jax.jit, static_argnums=2)
@@ -51,21 +61,29 @@ def _sizes(head: Head) -> tuple[int, int]:
     return block, min(width, len(head.weight))
 
 
-def _rows(tree: Any, start: Array, size: int) -> Any:
-    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, size), tree)
+def _map(fn: Callable[..., jax.Array], tree: T, *others: T) -> T:
+    mapped: T = jax.tree.map(fn, tree, *others)
+    return mapped
 
 
-def _put(tree: Any, rows: Any, start: Array) -> Any:
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), tree, rows
-    )
+def _repeat(times: jax.Array | int, step: Callable[[jax.Array, T], T], carry: T) -> T:
+    last: T = lax.fori_loop(0, times, step, carry)
+    return last
 
 
-def _add(tree: Any, rows: Any, start: Array) -> Any:
+def _rows(tree: T, start: Array, size: int) -> T:
+    return _map(lambda x: lax.dynamic_slice_in_dim(x, start, size), tree)
+
+
+def _put(tree: T, rows: T, start: Array) -> T:
+    return _map(lambda x, new: lax.dynamic_update_slice_in_dim(x, new, start, 0), tree, rows)
+
+
+def _add(tree: T, rows: T, start: Array) -> T:
     def add(x: Array, new: Array) -> Array:
         return _put(x, (_rows(x, start, len(new)) + new).astype(x.dtype), start)
 
-    return jax.tree.map(add, tree, rows)
+    return _map(add, tree, rows)
 
 
 def _product(left: Array, right: Array) -> Array:
@@ -78,7 +96,9 @@ def _tempered(head: Head, product: Array) -> Array:
     return product if head.temperature is None else product / head.temperature
 
 
-def _over_tiles(head: Head, count: Array, visit: Callable[..., Any], carry: Any) -> Any:
+def _over_tiles(
+    head: Head, count: Array, visit: Callable[[T, Head, Array, Array, Array], T], carry: T
+) -> T:
     """`visit(carry, tile, its logits, its first token, its first column)` for each tile.
 
     A tile's ids count from its first column, and are -1 where an earlier tile had them.
@@ -86,13 +106,13 @@ def _over_tiles(head: Head, count: Array, visit: Callable[..., Any], carry: Any)
     (block, width), vocabulary = _sizes(head), len(head.weight)
     states = head.hidden if head.temperature is None else vocabulary_slices.given_states(jnp, head)
 
-    def over_blocks(index: Array, carry: Any) -> Any:
+    def over_blocks(index: Array, carry: T) -> T:
         # The last slice overlaps the one before it, whose columns it must not count again.
         column = jnp.minimum(index * width, vocabulary - width)
         repeated = column + jnp.arange(width) < index * width
         weight, bias = _rows((head.weight, head.bias), column, width)
 
-        def one(number: Array, carry: Any) -> Any:
+        def one(number: Array, carry: T) -> T:
             hidden, ids, floor = _rows((states, head.token_ids, head.floor), number * block, block)
             ids = jnp.where(ids < index * width, -1, ids - column)
             tile = Head(hidden, weight.astype(hidden.dtype), bias, ids, floor)
@@ -104,13 +124,13 @@ def _over_tiles(head: Head, count: Array, visit: Callable[..., Any], carry: Any)
             )
             return visit(carry, tile, logits, number * block, column)
 
-        return lax.fori_loop(0, -(-count // block), one, carry)
+        return _repeat(-(-count // block), one, carry)
 
-    return lax.fori_loop(0, -(-vocabulary // width), over_blocks, carry)
+    return _repeat(-(-vocabulary // width), over_blocks, carry)
 
 
-def _forward(entropy: bool, head: Head, count: Array) -> tuple[tuple[Array, Array], Any]:
-    def visit(totals: Any, tile: Head, logits: Array, token: Array, column: Array) -> Any:
+def _forward(entropy: bool, head: Head, count: Array) -> tuple[_Pair, _Saved]:
+    def visit(totals: Totals, tile: Head, logits: Array, token: Array, column: Array) -> Totals:
         so_far = _rows(totals, token, len(logits))
         return _put(totals, vocabulary_slices.with_tile(jnp, so_far, logits, entropy), token)
 
@@ -120,11 +140,11 @@ def _forward(entropy: bool, head: Head, count: Array) -> tuple[tuple[Array, Arra
     return (scores.log_probs, scores.entropy), (head, count, scores)
 
 
-def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> Any:
+def _backward(entropy: bool, saved: _Saved, pulls: Sequence[jax.Array]) -> _Tangents:
     head, count, scores = saved
     for_log_probs, for_entropy = pulls[0], pulls[1] if entropy else None
 
-    def visit(sums: Any, tile: Head, logits: Array, token: Array, column: Array) -> Any:
+    def visit(sums: _Sums, tile: Head, logits: Array, token: Array, column: Array) -> _Sums:
         own = _rows((scores, for_log_probs, for_entropy), token, len(logits))
         slopes = vocabulary_slices.softmax_slopes(jnp, logits, *own)
         # Added before any rounding, since for a confident token the two nearly cancel.
@@ -139,13 +159,14 @@ def _backward(entropy: bool, saved: tuple[Head, Array, Scores], pulls: Any) -> A
     return for_hidden, *for_layer
 
 
-def _pushed(entropy: bool, saved: tuple[Head, Array, Scores], tangents: Any) -> Any:
+def _pushed(entropy: bool, saved: _Saved, tangents: _Tangents) -> _Pair:
     head, count, _ = saved
 
     def scores(hidden: Array, weight: Array, bias: Array) -> tuple[Array, Array]:
         return _forward(entropy, head._replace(hidden=hidden, weight=weight, bias=bias), count)[0]
 
-    return jax.jvp(scores, head[:3], tangents)[1]
+    pushed: _Pair = jax.jvp(scores, head[:3], tangents)[1]
+    return pushed
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -154,7 +175,10 @@ def _scores(entropy: bool, head: Head, count: Array) -> tuple[Array, Array]:
 
 
 @_scores.defjvp
-def _derivative(entropy: bool, arguments: Any, tangents: Any) -> Any:
+def _derivative(
+    entropy: bool, arguments: tuple[Head, Array], tangents: tuple[Head, Array]
+) -> tuple[_Pair, _Pair]:
     scores, saved = _forward(entropy, *arguments)
     both = partial(_pushed, entropy), partial(_backward, entropy)
-    return scores, tuple(linear_map(*both, scores, saved, tangents[0][:3]))
+    for_log_probs, for_entropy = linear_map(*both, scores, saved, tangents[0][:3])
+    return scores, (for_log_probs, for_entropy)

@@ -3,18 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
-from rlnn_core.arrays import Array
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.errors import ModelError
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+Weights: TypeAlias = dict[str, nnx.Variable[jax.Array]]
+_Pair: TypeAlias = tuple[jax.Array, jax.Array]
+"""Keys and values, or the cosines and sines of a rotation."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +28,10 @@ class Architecture:
     eps: float
     frequencies: tuple[float, ...]
     lora_scale: float
-    dtype: Any
+    dtype: DTypeLike
 
     @classmethod
-    def read(cls, config: Mapping[str, Any], lora_scale: float, dtype: Any) -> "Architecture":
+    def read(cls, config: Mapping[str, Any], lora_scale: float, dtype: DTypeLike) -> "Architecture":
         family, activation = config.get("model_type"), config.get("hidden_act", "silu")
         if family not in _FAMILIES or activation != "silu" or config.get("rope_interleaved"):
             raise ModelError(
@@ -41,7 +46,7 @@ class Architecture:
         )
 
 
-def _stretched(frequencies: Any, scaling: Mapping[str, Any]) -> Any:
+def _stretched(frequencies: HostArray, scaling: Mapping[str, float]) -> HostArray:
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind in ("default", "linear"):
         return frequencies / scaling.get("factor", 1)
@@ -53,7 +58,7 @@ def _stretched(frequencies: Any, scaling: Mapping[str, Any]) -> Any:
     return frequencies * (kept + (1 - kept) / scaling["factor"])
 
 
-class Frozen(nnx.Variable[Any]):
+class Frozen(nnx.Variable[jax.Array]):
     """A weight that does not train."""
 
 
@@ -70,7 +75,7 @@ class Decoder(nnx.Module):
 
     static_cache = True
 
-    def __init__(self, shape: Architecture, outer: dict[str, Any], layers: dict[str, Any]) -> None:
+    def __init__(self, shape: Architecture, outer: Weights, layers: Weights) -> None:
         self.shape = shape
         self.outer, self.layers = nnx.data(outer), nnx.data(layers)
 
@@ -97,14 +102,16 @@ class Decoder(nnx.Module):
     def head(self) -> tuple[Array, None]:
         return self.outer[HEAD if HEAD in self.outer else EMBEDDING].get_value(), None
 
-    def _run(self, token_ids: Array, positions: Array, past: Any, visible: Array) -> Any:
+    def _run(
+        self, token_ids: Array, positions: Array, past: _Pair | None, visible: Array
+    ) -> tuple[Array, _Pair]:
         shape = self.shape
         angles = positions[:, None, :, None] * jnp.array(shape.frequencies, jnp.float32)
         turn = jnp.cos(angles), jnp.sin(angles)
         x = self.outer[EMBEDDING].get_value()[token_ids].astype(jnp.float32)
         stacked = {name: weight.get_value() for name, weight in self.layers.items()}
 
-        def layer(x: Array, own: Any) -> tuple[Array, Any]:
+        def layer(x: Array, own: tuple[dict[str, Array], _Pair | None]) -> tuple[Array, _Pair]:
             return _Layer(shape, own[0])(x, turn, own[1], visible)
 
         x, new = jax.lax.scan(layer, x, (stacked, past))
@@ -115,7 +122,9 @@ class _Layer(NamedTuple):
     shape: Architecture
     weights: dict[str, Array]
 
-    def __call__(self, x: Array, turn: Any, past: Any, visible: Array) -> tuple[Array, Any]:
+    def __call__(
+        self, x: Array, turn: _Pair, past: _Pair | None, visible: Array
+    ) -> tuple[Array, _Pair]:
         normed = self._norm("input_layernorm", x)
         queries, keys, values = (self._heads(name, normed) for name in "qkv")
         queries, keys = _rotated(queries, *turn), _rotated(keys, *turn)
@@ -165,7 +174,7 @@ def _rotated(x: Array, cos: Array, sin: Array) -> Array:
     )
 
 
-def _attention(queries: Array, new: Any, past: Any, visible: Array) -> Array:
+def _attention(queries: Array, new: _Pair, past: _Pair | None, visible: Array) -> Array:
     """Over the new tokens and the cache, whose scores are joined so that it is never copied."""
     rows, _, width, size = queries.shape
     grouped = queries.reshape(rows, new[0].shape[1], -1, width, size) / math.sqrt(size)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from safetensors.numpy import load_file, save_file
 
 from rlnn_core.arrays import HostArray
@@ -19,7 +20,7 @@ from rlnn_core.language.model.folder import is_quantized, read_config, write_con
 from rlnn_core.language.model.loading import require_targets
 from rlnn_core.language.protocols import LoadOptions
 from rlnn_jax.engine import ENGINE
-from rlnn_jax.language.decoder import EMBEDDING, HEAD, Architecture, Decoder, Frozen
+from rlnn_jax.language.decoder import EMBEDDING, HEAD, Architecture, Decoder, Frozen, Weights
 
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 _IN_EVERY_LAYER = (
@@ -66,7 +67,11 @@ def load(folder: Path, options: LoadOptions, device: str) -> PretrainedDecoder:
     outer, layers = _stacked(_read_weights(folder, config))
     kind, dtype = (Frozen, products) if lora.rank else (nnx.Param, jnp.float32)
 
-    def held(arrays: Mapping[str, HostArray], kind: Any, dtype: Any) -> dict[str, Any]:
+    def held(
+        arrays: Mapping[str, HostArray],
+        kind: Callable[[jax.Array], nnx.Variable[jax.Array]],
+        dtype: DTypeLike,
+    ) -> Weights:
         return {
             k: kind(ENGINE.to_device(jax.device_put(x.astype(dtype)), device))
             for k, x in arrays.items()

@@ -3,11 +3,13 @@
 MLX would make many slices' logits before using any, so each is made to wait for the one before.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from rlnn_core.arrays import Array
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.engine.vocabulary_slices import Head, Scores
 from rlnn_mlx import xp
@@ -35,7 +37,7 @@ def _with_gradient(
 ) -> tuple[mx.array, mx.array]:
     names = [name for name, x in head._asdict().items() if x is not None]
 
-    def rebuilt(arrays: Any) -> Head:
+    def rebuilt(arrays: Sequence[Array]) -> Head:
         own = head._replace(**dict(zip(names, arrays, strict=True)))
         # Forward mode gives every argument a tangent, which MLX refuses for indices.
         return own._replace(token_ids=mx.stop_gradient(own.token_ids))
@@ -43,9 +45,11 @@ def _with_gradient(
     def forward(*arrays: mx.array) -> tuple[mx.array, ...]:
         return tuple(_forward(rebuilt(arrays), entropy, budget))
 
-    def backward(arrays: Any, pulls: Any, outputs: Any) -> tuple[mx.array, ...]:
-        pulls = pulls[0], pulls[1] if entropy else None, pulls[2]
-        gradients = _backward(rebuilt(arrays), Scores(*outputs), pulls, budget, frozen)
+    def backward(
+        arrays: Sequence[mx.array], pulls: Sequence[mx.array], outputs: Sequence[mx.array]
+    ) -> tuple[mx.array, ...]:
+        wanted = pulls[0], pulls[1] if entropy else None, pulls[2]
+        gradients = _backward(rebuilt(arrays), Scores(*outputs), wanted, budget, frozen)
         return tuple(gradients.get(k, mx.zeros_like(x)) for k, x in zip(names, arrays, strict=True))
 
     scored: Any = mx.custom_function(forward)
@@ -70,7 +74,11 @@ def _forward(head: Head, entropy: bool, budget: int) -> Scores:
 
 
 def _backward(
-    head: Head, scores: Scores, pulls: Any, budget: int, frozen: bool
+    head: Head,
+    scores: Scores,
+    pulls: tuple[mx.array, mx.array | None, mx.array],
+    budget: int,
+    frozen: bool,
 ) -> dict[str, mx.array]:
     hidden, weight, bias, *_ = head
     for_log_probs, for_entropy, for_total = pulls  # Only a second derivative pulls on the total.

@@ -1,7 +1,7 @@
 """An mlx-lm model, with its LoRA layers, as a `LanguageModel`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ class _LayerCache:
     def __init__(self, past: Any, offset: mx.array | int, mask: mx.array | str) -> None:
         self.held, self.offset, self._mask = past, offset, mask
 
-    def make_mask(self, width: int, return_array: bool = False, **_: Any) -> mx.array | str:
+    def make_mask(self, width: int, return_array: bool = False, **_: object) -> mx.array | str:
         spelt_out = return_array and isinstance(self._mask, str)
         return mx.tri(width, width, 0, mx.bool_) if spelt_out else self._mask
 
@@ -71,17 +71,19 @@ class MlxLmModel(Module):
             weight = mx.dequantize(weight, layer.scales, layer.get("biases"), *grid)
         return weight, layer.get("bias")
 
-    def logits(self, hidden: mx.array) -> Any:
+    def logits(self, hidden: mx.array) -> mx.array:
         layer = self._last_layer()
-        return getattr(layer, "as_linear", layer)(hidden)
+        apply: Callable[[mx.array], mx.array] = getattr(layer, "as_linear", layer)
+        return apply(hidden)
 
-    def plain_logits(self, token_ids: mx.array) -> Any:
-        return self.lm(token_ids)
+    def plain_logits(self, token_ids: mx.array) -> mx.array:
+        logits: mx.array = self.lm(token_ids)
+        return logits
 
     def quantized(self) -> "MlxLmModel":
         """A 4-bit copy, or this model if it has no layer left to quantise."""
 
-        def fits(_: str, layer: Any) -> bool:
+        def fits(_: str, layer: Module) -> bool:
             return hasattr(layer, "to_quantized") and layer.weight.shape[-1] % _GROUP_SIZE == 0
 
         if not any(fits(*named) for named in self.lm.named_modules()):

@@ -1,7 +1,7 @@
 """What the adapters share: an outcome's advantages, and a micro-batch's part of a loss."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def require_torch(name: str, block: object) -> None:
         raise ArgumentTypeError(f"{name} is the {engine.name} backend's; take it from rlnn_torch")
 
 
-def require_weights(loss: Any, setting: str) -> None:
+def require_weights(loss: Callable[..., object], setting: str) -> None:
     called = loss.forward if isinstance(loss, torch.nn.Module) else loss
     try:
         inspect.signature(called).bind_partial(weights=None)
@@ -35,7 +35,11 @@ def require_weights(loss: Any, setting: str) -> None:
 
 
 def outcome_advantages(
-    estimator: Any, scores: torch.Tensor, mask: torch.Tensor, groups: Any, baselines: Any = None
+    estimator: Any,
+    scores: torch.Tensor,
+    mask: torch.Tensor,
+    groups: torch.Tensor,
+    baselines: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """From one score a row, where NaN is unscored.
 
@@ -55,7 +59,10 @@ def outcome_advantages(
 
 
 def share_of(
-    loss: Any, arrays: tuple[torch.Tensor, ...], weights: torch.Tensor | None, denominator: Any
+    loss: Callable[..., object],
+    arrays: tuple[torch.Tensor, ...],
+    weights: torch.Tensor | None,
+    denominator: torch.Tensor | float | None,
 ) -> Loss[torch.Tensor]:
     """The loss of the protocol's four `arrays`, over the whole batch's `denominator` if given."""
     options = {} if weights is None else {"weights": weights}

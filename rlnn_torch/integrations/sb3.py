@@ -1,14 +1,13 @@
 """Stable-Baselines3's rollout buffers, with an rlnn advantage estimator."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
+from rlnn_core.arrays import HostArray
 from rlnn_core.errors import ArgumentValueError, require_extra
 from rlnn_core.protocols import AdvantageEstimator
 from rlnn_core.records import Trajectory
-from rlnn_torch.bindings import GAE
+from rlnn_torch import GAE
 from rlnn_torch.integrations._hosts import require_estimator
 
 require_extra("sb3", "stable_baselines3")
@@ -24,7 +23,9 @@ _FIELDS = ("values", "next_values", "terminated", "truncated")
 class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
     """For `rollout_buffer_class`. The `estimator` is by default GAE at the model's own γ and λ."""
 
-    def __init__(self, *args: Any, estimator: AdvantageEstimator | None = None, **kwargs: Any):
+    def __init__(
+        self, *args: object, estimator: AdvantageEstimator | None = None, **kwargs: object
+    ):
         as_dict = any(isinstance(x, spaces.Dict) for x in (*args, *kwargs.values()))
         if as_dict and not isinstance(self, buffers.DictRolloutBuffer):
             raise ArgumentValueError("dict observations need rlnn's DictRolloutBuffer")
@@ -49,7 +50,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
             )
         return self.estimator
 
-    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Any) -> None:
+    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: HostArray) -> None:
         # SB3 has already added a time limit's bootstrap to its reward, so every end terminates.
         ended = np.vstack([self.episode_starts[1:], dones]) != 0
         successors = np.vstack(

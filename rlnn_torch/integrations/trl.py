@@ -4,16 +4,16 @@ import inspect
 import math
 import warnings
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeAlias, TypedDict
 
 import torch
 
 from rlnn_core.blocks import adapting
 from rlnn_core.errors import ArgumentValueError, BackendError, require_extra
 from rlnn_core.maths.groups import combine_rewards
-from rlnn_core.maths.kl import reference_kl_penalty
+from rlnn_core.maths.kl import Estimator, reference_kl_penalty
 from rlnn_core.maths.policy_losses import entropy_bonus
-from rlnn_core.maths.reductions import aggregate
+from rlnn_core.maths.reductions import Reduce, aggregate
 from rlnn_core.maths.sampler import sampler_weights
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
 from rlnn_torch.integrations import _hosts
@@ -33,6 +33,14 @@ _REPLACED = {
     "estimator": ("scale_rewards", "multi_objective_aggregation"),
 }
 
+_Batch: TypeAlias = dict[str, torch.Tensor]
+"""TRL's batch. The entries that rlnn reads are all tensors."""
+
+
+class _Scaling(TypedDict):
+    reduce: Reduce
+    denominator: torch.Tensor | float
+
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     """Takes TRL's own arguments. A part that is left out stays TRL's.
@@ -43,11 +51,11 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
 
     def __init__(
         self,
-        *args: Any,
+        *args: object,
         policy_loss: PolicyLoss | None = None,
         estimator: AdvantageEstimator | None = None,
         allow_untested_trl: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if ".".join(trl.__version__.split(".")[:2]) not in _TESTED and not allow_untested_trl:
             raise BackendError(
@@ -80,18 +88,19 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         }
         for setting in filter(weighting.get, weighting):
             _hosts.require_weights(self._loss, setting)
-        theirs = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
-        self._kl_estimator: Any = getattr(self._loss, "kl_estimator", theirs)
+        theirs: Estimator = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
+        self._kl_estimator: Estimator = getattr(self._loss, "kl_estimator", theirs)
         if self.beta != 0 and self._kl_estimator != theirs:
             message = f"the loss's kl_estimator={self._kl_estimator!r} replaces TRL's {theirs!r}"
             warnings.warn(message, stacklevel=3)
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        self._all_rewards = super()._calculate_rewards(*args, **kwargs)
-        return self._all_rewards
+    def _calculate_rewards(self, *args: object, **kwargs: object) -> torch.Tensor:
+        rewards: torch.Tensor = super()._calculate_rewards(*args, **kwargs)
+        self._all_rewards = rewards
+        return rewards
 
-    def _generate_and_score_completions(self, inputs: Any) -> Any:
-        batch = super()._generate_and_score_completions(inputs)
+    def _generate_and_score_completions(self, inputs: object) -> _Batch:
+        batch: _Batch = super()._generate_and_score_completions(inputs)
         if self.estimator is not None:
             own, ranks = _loss_mask(batch), self.accelerator
             everyones = ranks.gather(ranks.pad_across_processes(own.int(), dim=1)).bool()
@@ -114,12 +123,13 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             logged[-back] = value
         return advantages
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
+    def _compute_loss(self, model: torch.nn.Module, inputs: _Batch) -> torch.Tensor:
         # TRL trims a micro-batch's padding, but not from advantages that have a time axis.
         rows, width = inputs["completion_ids"].shape
         inputs = {**inputs, "advantages": inputs["advantages"].reshape(rows, -1)[:, :width]}
         if self.policy_loss is None:
-            return super()._compute_loss(model, inputs)
+            stock: torch.Tensor = super()._compute_loss(model, inputs)
+            return stock
         log_probs, entropy, router_loss = self._scored(model, inputs)
         mask, training = _loss_mask(inputs), self.model.training
         old = inputs.get("old_per_token_logps")
@@ -151,7 +161,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self._log_means(metrics, mask.sum(), "train" if training else "eval")
         return value
 
-    def _scored(self, model: Any, inputs: dict[str, Any]) -> Any:
+    def _scored(self, model: torch.nn.Module, inputs: _Batch) -> Any:
         score = self._get_per_token_logps_and_entropies
         extras = inputs.keys() & inspect.signature(score).parameters.keys()
         ids, attended = (
@@ -165,17 +175,24 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             **{name: inputs[name] for name in extras},
         )
 
-    def _scaling(self, reduce: str, inputs: dict[str, Any], steps: int) -> dict[str, Any]:
+    def _scaling(self, reduce: Reduce, inputs: _Batch, steps: int) -> _Scaling:
         """TRL adds its micro-batches' losses, and averages its ranks'."""
         ranks = self.accelerator.num_processes
-        denominator = 1 / ranks if reduce == "sum" else len(inputs["completion_ids"]) * steps
+        denominator: torch.Tensor | float = (
+            1 / ranks if reduce == "sum" else len(inputs["completion_ids"]) * steps
+        )
         if reduce == "token_mean":
             used = steps / self.args.steps_per_generation if self.model.training else 1
             denominator = inputs["num_items_in_batch"].clamp(min=1) * (used / ranks)
         return {"reduce": reduce, "denominator": denominator}
 
     def _weights(
-        self, inputs: dict[str, Any], log_probs: Any, old: Any, advantages: Any, uncertain: Any
+        self,
+        inputs: _Batch,
+        log_probs: torch.Tensor,
+        old: torch.Tensor,
+        advantages: torch.Tensor,
+        uncertain: torch.Tensor | None,
     ) -> torch.Tensor | None:
         mask, sampled = _loss_mask(inputs), inputs.get("sampling_per_token_logps", old)
         factors = [] if uncertain is None else [uncertain.float()]
@@ -199,7 +216,14 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _corrects_for_vllm(self) -> bool:
         return bool(self.use_vllm and self.vllm_importance_sampling_correction)
 
-    def _kl(self, loss: Any, log_probs: Any, old: Any, reference: Any, mask: Any) -> Any:
+    def _kl(
+        self,
+        loss: PolicyLoss,
+        log_probs: torch.Tensor,
+        old: torch.Tensor,
+        reference: torch.Tensor,
+        mask: torch.Tensor,
+    ) -> torch.Tensor:
         estimator = self._kl_estimator
         return reference_kl_penalty(
             *(log_probs, reference, mask),
@@ -209,7 +233,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             reduce="none",
         )
 
-    def _log_means(self, metrics: dict[str, Any], tokens: torch.Tensor, mode: str) -> None:
+    def _log_means(self, metrics: dict[str, torch.Tensor], tokens: torch.Tensor, mode: str) -> None:
         names = [name for name in metrics if name != "count"]
         own = torch.stack(
             [tokens.float(), *(metrics[name].detach().float() * tokens for name in names)]
@@ -220,6 +244,6 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self._metrics[mode][key].append(total / max(count, 1))
 
 
-def _loss_mask(batch: dict[str, Any]) -> torch.Tensor:
+def _loss_mask(batch: _Batch) -> torch.Tensor:
     mask: torch.Tensor = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
     return mask

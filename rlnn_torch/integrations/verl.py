@@ -1,11 +1,12 @@
 """rlnn's estimators and losses in verl's registries, each as `rlnn_` and verl's own name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from rlnn_core.blocks import adapting
 from rlnn_core.errors import ArgumentValueError, suggestion
@@ -14,7 +15,7 @@ from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip
 from rlnn_core.presets import preset
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
 from rlnn_core.records import Trajectory
-from rlnn_torch.bindings import GroupAdvantage, ReinforcePlusPlus, ReMax, SurrogateLoss
+from rlnn_torch import GroupAdvantage, ReinforcePlusPlus, ReMax, SurrogateLoss
 from rlnn_torch.integrations import _hosts
 
 __all__ = ["register_estimator", "register_policy_loss"]
@@ -26,6 +27,22 @@ _REDUCTIONS = {
     "seq-mean-token-sum": "row_sum",
     "seq-mean-token-sum-norm": "row_sum",
 }
+
+
+class _ActorConfig(Protocol):
+    """The settings of verl's actor that rlnn's losses read."""
+
+    clip_ratio: float
+    clip_ratio_low: float | None
+    clip_ratio_high: float | None
+    clip_ratio_c: float
+    tau_pos: float
+    tau_neg: float
+
+
+class _Clips(TypedDict):
+    clip_eps: float
+    clip_eps_high: float
 
 
 def register_estimator(name: str, estimator: AdvantageEstimator) -> None:
@@ -45,7 +62,7 @@ def register_policy_loss(name: str, policy_loss: PolicyLoss) -> None:
     _register_loss(name, lambda config: loss, None if reduce == "token_mean" else own_mode)
 
 
-def _register(kind: str, name: str, function: Callable[..., Any]) -> None:
+def _register(kind: str, name: str, function: Callable[..., object]) -> None:
     # Imported only now: verl may itself be importing a user's module, which imports this one.
     algorithms = import_module("verl.trainer.ppo.core_algos")
     registries = {
@@ -62,14 +79,14 @@ def _register_estimator(name: str, make: Callable[[Any], AdvantageEstimator]) ->
         token_level_rewards: torch.Tensor,
         response_mask: torch.Tensor,
         config: Any = None,
-        index: Any = None,
+        index: ArrayLike | None = None,
         reward_baselines: torch.Tensor | None = None,
-        **_: Any,
+        **_: object,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         estimator, rewards, mask = make(config), token_level_rewards, response_mask
         if "group_ids" not in getattr(estimator, "requires", ()) or index is None:
             return estimator(Trajectory(rewards, mask=mask, baselines=reward_baselines))
-        numbers: dict[Any, int] = {}
+        numbers: dict[Hashable, int] = {}
         ids = [numbers.setdefault(uid, len(numbers)) for uid in np.asarray(index).tolist()]
         # verl may mask the very token that holds an outcome's reward.
         scores, groups = rewards.sum(dim=-1), torch.tensor(ids, device=rewards.device)
@@ -79,7 +96,9 @@ def _register_estimator(name: str, make: Callable[[Any], AdvantageEstimator]) ->
     _register("adv_est", name, estimate)
 
 
-def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None = None) -> None:
+def _register_loss(
+    name: str, make: Callable[[_ActorConfig], PolicyLoss], fixed_mode: str | None = None
+) -> None:
     def compute(
         old_log_prob: torch.Tensor,
         log_prob: torch.Tensor,
@@ -117,7 +136,7 @@ def _register_loss(name: str, make: Callable[[Any], Any], fixed_mode: str | None
     _register("policy_loss", name, compute)
 
 
-def _denominator(mode: str, batch: Any) -> Any:
+def _denominator(mode: str, batch: Mapping[str, float]) -> float | None:
     if mode == "token-sum":
         return None
     key = "batch_num_tokens" if mode == "token-mean" else "global_batch_size"
@@ -126,7 +145,7 @@ def _denominator(mode: str, batch: Any) -> Any:
     return batch.get(key)
 
 
-def _clips(config: Any) -> dict[str, Any]:
+def _clips(config: _ActorConfig) -> _Clips:
     low, high = (
         config.clip_ratio if x is None else x
         for x in (config.clip_ratio_low, config.clip_ratio_high)
@@ -134,8 +153,9 @@ def _clips(config: Any) -> dict[str, Any]:
     return {"clip_eps": low, "clip_eps_high": high}
 
 
-def _cispo(config: Any) -> SurrogateLoss:
-    low, high = _clips(config).values()
+def _cispo(config: _ActorConfig) -> SurrogateLoss:
+    clips = _clips(config)
+    low, high = clips["clip_eps"], clips["clip_eps_high"]
     return SurrogateLoss(CISPO(min_ratio=max(1 - low, 0.0), max_ratio=1 + high))
 
 

@@ -2,13 +2,15 @@
 
 import os
 import warnings
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Protocol, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
 
+from rlnn_core.engine.vocabulary_slices import Head, Scores
 from rlnn_core.errors import require_extra
 
 _OLDEST_TRITON = 3, 4
@@ -18,6 +20,28 @@ try:
     _PRE_DISPATCH: "torch._C.DispatchKey | None" = torch._C.DispatchKey.PreDispatch
 except AttributeError:
     _PRE_DISPATCH = None
+
+
+Pulls: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]
+"""The gradients that arrive for the three `Scores`. The entropy's is None if it is not wanted."""
+Gradients: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
+"""For a `Head`'s states, weight and bias."""
+
+
+class TritonKernels(Protocol):
+    """The package `gpu`, which can be imported only where Triton is installed."""
+
+    def reverse_scan(self, x: torch.Tensor, decay: torch.Tensor) -> torch.Tensor: ...
+
+    def gae(
+        self, arrays: Sequence[torch.Tensor], gamma: float, lam: float, axis: int
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+
+    def scores(self, head: Head) -> Scores: ...
+
+    def gradients(
+        self, head: Head, known: Scores, pulls: Pulls, wants_weight: bool
+    ) -> Gradients: ...
 
 
 def is_transformed() -> bool:
@@ -54,7 +78,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return True
 
 
-def triton_kernels(*tensors: torch.Tensor) -> Any:
+def triton_kernels(*tensors: torch.Tensor) -> TritonKernels | None:
     """Their module, if all of `tensors` are plain ones on a single device that runs Triton."""
     if not _TRITON_WANTED or is_transformed():
         return None
@@ -69,13 +93,13 @@ def triton_kernels(*tensors: torch.Tensor) -> Any:
 
 
 @cache
-def _working_kernels(device: torch.device) -> Any:
+def _working_kernels(device: torch.device) -> TritonKernels | None:
     """Triton comes with Torch, even where it lacks a C compiler, a cache or a GPU that it knows."""
     require_extra("triton", "triton")
     try:
         if tuple(map(int, import_module("triton").__version__.split(".")[:2])) < _OLDEST_TRITON:
             return None
-        kernels = import_module("rlnn_torch.kernels.gpu")
+        kernels: TritonKernels = import_module("rlnn_torch.kernels.gpu")
         kernels.reverse_scan(*torch.ones(2, 4, dtype=torch.float32, device=device))
     except torch.OutOfMemoryError:
         raise

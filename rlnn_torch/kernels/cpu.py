@@ -3,13 +3,13 @@
 NumPy views of a few tensors take longer to make than a thousand steps take to scan.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
-from torch import Tensor, empty_like, float32, from_numpy
+from torch import Size, Tensor, empty_like, float32, from_numpy
 from torch import bool as boolean
+from torch import dtype as DType
 
 from rlnn_core.engine.cpu_kernels.host_engine import catalogue
 
@@ -17,7 +17,7 @@ _SMALL = 2**15
 
 
 def gae_by_address(
-    tensors: Sequence[Any], gamma: float, lam: float
+    tensors: Sequence[Tensor], gamma: float, lam: float
 ) -> tuple[Tensor, Tensor] | None:
     """GAE along the last axis, or None unless all are plain, contiguous CPU tensors."""
     rewards, values, next_values, terminated, cut = tensors
@@ -46,12 +46,12 @@ def gae_by_address(
     return (advantages, returns) if fine else None
 
 
-def _address(x: Any, dtype: Any, shape: Any) -> int:
+def _address(x: Tensor, dtype: DType, shape: Size) -> int:
     """0 unless the kernel can read `x`."""
     plain = type(x) is Tensor and x.dtype is dtype and x.is_cpu and x.is_contiguous()
     return x.data_ptr() if plain and x.shape == shape and not x.is_neg() else 0
 
 
 @cache
-def _kernel() -> Any:
+def _kernel() -> Callable[..., object] | None:
     return None if (kernels := catalogue()) is None else kernels.gae_at_addresses()

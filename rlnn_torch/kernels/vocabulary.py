@@ -7,31 +7,39 @@ import torch
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.engine.vocabulary_slices import Head, Scores
 from rlnn_torch import xp
-from rlnn_torch.kernels.availability import has_memory, in_forward_mode, triton_kernels
+from rlnn_torch.kernels.availability import (
+    Gradients,
+    Pulls,
+    TritonKernels,
+    has_memory,
+    in_forward_mode,
+    triton_kernels,
+)
 
 
 def linear_scores(
     head: Head, counted: torch.Tensor | None, entropy: bool, *, eager: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     if counted is None or not eager:
-        log_probs, spread, _ = _apply(*head, entropy, eager)
+        log_probs, spread, _ = _apply(head, entropy, eager)
         return log_probs, spread
     (rows,) = counted.nonzero(as_tuple=True)
     floor = None if head.floor is None else head.floor[rows]
     packed = head._replace(hidden=head.hidden[rows], token_ids=head.token_ids[rows], floor=floor)
-    log_probs, spread, _ = _apply(*packed, entropy, eager)
+    log_probs, spread, _ = _apply(packed, entropy, eager)
     zeros = log_probs.new_zeros(len(counted))
     return zeros.index_put((rows,), log_probs), zeros.index_put((rows,), spread)
 
 
-def _apply(*arguments: Any) -> Any:
+def _apply(head: Head, entropy: bool, eager: bool) -> tuple[torch.Tensor, ...]:
     """Forward mode keeps no slice, so autodiff serves. A `jvp` rule would break torch.compile."""
     if not in_forward_mode():
-        return _LinearScores.apply(*arguments)  # type: ignore[no-untyped-call]
-    return _LinearScores.forward(*arguments[:-1], eager=False)  # type: ignore[misc]
+        scores: tuple[torch.Tensor, ...] = _LinearScores.apply(*head, entropy, eager)  # type: ignore[no-untyped-call]
+        return scores
+    return _LinearScores.forward(*head, entropy, eager=False)
 
 
-def _kernels(hidden: torch.Tensor, eager: bool) -> Any:
+def _kernels(hidden: torch.Tensor, eager: bool) -> TritonKernels | None:
     return triton_kernels(hidden.detach()) if eager else None
 
 
@@ -53,11 +61,11 @@ class _LinearScores(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        hidden: Any,
-        weight: Any,
-        bias: Any,
-        ids: Any,
-        floor: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        ids: torch.Tensor,
+        floor: torch.Tensor | None,
         temperature: float | None,
         entropy: bool,
         eager: bool,
@@ -69,12 +77,16 @@ class _LinearScores(torch.autograd.Function):
             return tuple(vocabulary_slices.forward(xp, head, entropy, _budget(hidden)))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(
+        ctx: Any, inputs: tuple[object, ...], output: tuple[torch.Tensor, ...]
+    ) -> None:
         *tensors, ctx.temperature, ctx.entropy, ctx.eager = inputs
         ctx.save_for_backward(*tensors, *output)
 
     @staticmethod
-    def backward(ctx: Any, for_log_probs: Any, for_entropy: Any, for_total: Any) -> Any:
+    def backward(
+        ctx: Any, for_log_probs: torch.Tensor, for_entropy: torch.Tensor, for_total: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors  # Once, since checkpointing allows no second reading.
         head, scores = Head(*saved[:5])._replace(temperature=ctx.temperature), Scores(*saved[5:])
         pulls = for_log_probs, for_entropy if ctx.entropy else None, for_total
@@ -88,11 +100,13 @@ class _LinearScores(torch.autograd.Function):
         return *gradients, None, None, None, None, None
 
 
-def _backward(head: Head, scores: Scores, pulls: Any, wants_weight: bool, in_place: bool) -> Any:
+def _backward(
+    head: Head, scores: Scores, pulls: Pulls, wants_weight: bool, in_place: bool
+) -> Gradients:
     hidden, weight, bias, *_ = head
     for_log_probs, for_entropy, for_total = pulls
     for_hidden = torch.zeros_like(hidden)
-    for_weight: Any = torch.empty_like(weight) if wants_weight and in_place else None
+    for_weight = torch.empty_like(weight) if wants_weight and in_place else None
     weight_parts, bias_parts = [], []
     for part, tile in vocabulary_slices.slices(head, _budget(hidden)):
         logits = vocabulary_slices.tile_logits(xp, tile)

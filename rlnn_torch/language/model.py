@@ -5,10 +5,10 @@ import inspect
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, DynamicCache
+from transformers import AutoModel, AutoModelForCausalLM, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -18,15 +18,18 @@ from rlnn_core.language.model.folder import is_quantized, read_config, write_con
 from rlnn_core.language.model.loading import require_targets
 from rlnn_core.language.protocols import LoadOptions
 
+_Layers: TypeAlias = list[tuple[torch.Tensor, torch.Tensor]]
+"""Each layer's keys and values."""
+
 
 class _Cache(NamedTuple):
-    layers: list[tuple[torch.Tensor, torch.Tensor]]
+    layers: _Layers
     visible: torch.Tensor
     """[rows, slots]: false at a prompt's padding."""
 
 
 class TransformersModel(torch.nn.Module):
-    def __init__(self, lm: Any, bfloat16: bool) -> None:
+    def __init__(self, lm: PreTrainedModel, bfloat16: bool) -> None:
         super().__init__()
         self.lm, self._bfloat16 = lm, bfloat16
         renamed = "cache" in inspect.signature(lm.base_model.forward).parameters
@@ -34,12 +37,12 @@ class TransformersModel(torch.nn.Module):
 
     def prefill(
         self, token_ids: torch.Tensor, lengths: torch.Tensor, room: int
-    ) -> tuple[Any, _Cache]:
+    ) -> tuple[torch.Tensor, _Cache]:
         slots = torch.arange(token_ids.shape[1], device=token_ids.device)
         hidden, layers = self._run(token_ids, [], position_ids=slots.expand_as(token_ids))
         return hidden, _Cache(layers, slots < lengths[:, None])
 
-    def extend(self, token_ids: torch.Tensor, cache: _Cache) -> tuple[Any, _Cache]:
+    def extend(self, token_ids: torch.Tensor, cache: _Cache) -> tuple[torch.Tensor, _Cache]:
         offsets = torch.arange(token_ids.shape[1], device=token_ids.device)
         positions = cache.visible.sum(1, keepdim=True) + offsets
         visible = torch.cat([cache.visible, torch.ones_like(token_ids, dtype=torch.bool)], dim=1)
@@ -56,9 +59,10 @@ class TransformersModel(torch.nn.Module):
         layer = self.lm.get_output_embeddings()
         return layer.weight, layer.bias
 
-    def plain_logits(self, token_ids: torch.Tensor) -> Any:
+    def plain_logits(self, token_ids: torch.Tensor) -> torch.Tensor:
         with self._precision(token_ids):
-            return self.lm(token_ids.long(), use_cache=False).logits
+            logits: torch.Tensor = self.lm(token_ids.long(), use_cache=False).logits
+        return logits
 
     def to_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
         return {k.removeprefix("lm.").removesuffix(".default.weight"): x for k, x in arrays.items()}
@@ -75,7 +79,9 @@ class TransformersModel(torch.nn.Module):
         lm.save_pretrained(folder)
         write_config(read_config(folder), folder)
 
-    def _run(self, token_ids: torch.Tensor, layers: Any, **inputs: Any) -> tuple[Any, Any]:
+    def _run(
+        self, token_ids: torch.Tensor, layers: _Layers, **inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, _Layers]:
         past = DynamicCache()
         for keys, values in layers:  # Not through `update`, which would copy them.
             past.layers.append(layer := DynamicLayer())
@@ -125,7 +131,7 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
     return TransformersModel(lm, options.bfloat16)
 
 
-def _merged(lm: Any) -> Any:
+def _merged(lm: PreTrainedModel) -> PreTrainedModel:
     from peft.tuners.lora import LoraLayer
 
     for name, layer in list(lm.named_modules()):

@@ -1,7 +1,7 @@
 """The reverse scan, and GAE in one pass."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -19,7 +19,9 @@ def reverse_scan(x: torch.Tensor, decay: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def gae(arrays: Any, gamma: float, lam: float, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
+def gae(
+    arrays: Sequence[torch.Tensor], gamma: float, lam: float, axis: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """For three float32 tensors and two of flags, all of one shape."""
     inputs, shape = [x.contiguous() for x in arrays], arrays[0].shape
     outputs = torch.empty_like(inputs[0]), torch.empty_like(inputs[0])

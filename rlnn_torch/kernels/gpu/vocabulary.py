@@ -6,7 +6,6 @@ out in float32, and lose nothing; only the slopes are rounded, as autograd's wou
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -15,6 +14,7 @@ import triton.language as tl
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.engine.vocabulary_slices import Head, Scores
 from rlnn_torch import xp
+from rlnn_torch.kernels.availability import Gradients, Pulls
 from rlnn_torch.kernels.gpu import launch
 
 _WIDEST_BLOCK = 2048
@@ -29,9 +29,7 @@ def scores(head: Head) -> Scores:
     return vocabulary_slices.scores_of(xp, totals, chosen)
 
 
-def gradients(
-    head: Head, known: Scores, pulls: Any, wants_weight: bool
-) -> tuple[torch.Tensor, Any, Any]:
+def gradients(head: Head, known: Scores, pulls: Pulls, wants_weight: bool) -> Gradients:
     """For the states, the weight and the bias."""
     for_log_probs, for_entropy, for_total = pulls
     for_entropy = torch.zeros_like(for_log_probs) if for_entropy is None else for_entropy
@@ -69,7 +67,9 @@ def _products_can_widen(device: torch.device) -> bool:
     return ampere and torch.__version__ >= "2.8"
 
 
-def _tiles(head: Head, states: torch.Tensor, scale: float) -> Iterator[Any]:
+def _tiles(
+    head: Head, states: torch.Tensor, scale: float
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor, tuple[object, ...]]]:
     """Each slice, its weight, its bare products, and what a kernel needs to finish those."""
     ids, floor = (None if x is None else x.contiguous() for x in (head.token_ids, head.floor))
     space = None
@@ -92,7 +92,7 @@ def _multiply(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, *, add
         torch.mm(left, right, out_dtype=out.dtype, out=out)
 
 
-def _launch(kernel: Any, logits: torch.Tensor, *arguments: Any) -> None:
+def _launch(kernel: launch.Kernel, logits: torch.Tensor, *arguments: object) -> None:
     launch.over_rows(kernel, logits, logits.shape[1], _WIDEST_BLOCK, logits, *arguments)
 
 
