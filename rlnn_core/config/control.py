@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlnn_core.arguments.checks import FINITE, NON_NEGATIVE, POSITIVE, UNIT
+from rlnn_core.config.help_text import lists_settings
 from rlnn_core.config.settings import COUNT, NATURAL, Settings, within
 from rlnn_core.maths.schedules import Schedule
 from rlnn_core.nn.mlp import Activation
@@ -14,21 +15,27 @@ class EnvLearnerConfig(Settings):
     num_envs: int = within(1, COUNT)
     """Copies of the environment."""
     learning_rate: float = within(1e-3, NON_NEGATIVE)
+    """Adam's learning rate at the start."""
     schedule: Schedule = "constant"
     """`linear` and `cosine` take the learning rate down to 0 over the run."""
     gamma: float = within(0.99, UNIT)
+    """The discount of later rewards."""
     network: Literal["auto", "mlp", "cnn"] = "auto"
     """`auto` puts convolutions first if the observations are images."""
     hidden: tuple[int, ...] = within((256, 256), COUNT)
-    """The hidden layers of each of rlnn's own networks."""
+    """The sizes of the hidden layers of each of rlnn's own networks."""
     activation: Activation = "relu"
+    """The activation of those hidden layers."""
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(EnvLearnerConfig):
+    """The settings of `PPO`."""
+
     num_envs: int = within(8, COUNT)
     rollout_steps: int = within(128, COUNT)
-    """Steps of each copy between updates."""
+    """Steps of each copy of the environment between updates."""
     epochs: int = within(4, COUNT)
     """Passes over each rollout."""
     minibatch_size: int = within(256, COUNT)
@@ -36,25 +43,33 @@ class PPOConfig(EnvLearnerConfig):
     learning_rate: float = within(2.5e-3, NON_NEGATIVE)
     schedule: Schedule = "linear"
     lam: float = within(0.95, UNIT)
+    """GAE's trace decay, λ."""
     clip_eps: float = within(0.2, NON_NEGATIVE)
+    """The ratio of new to old probability is clipped to 1 ± this."""
     clip_schedule: Schedule = "constant"
+    """How `clip_eps` changes over the run."""
     target_kl: float | None = within(None, POSITIVE)
     """An update ends once a minibatch's approximate KL from the old policy is above this."""
     value_clip_eps: float | None = within(None, NON_NEGATIVE)
     """How far a value may move in one update, in units of scaled return. None is no limit."""
     value_coef: float = within(0.5, NON_NEGATIVE)
+    """The weight of the value loss."""
     entropy_coef: float = within(0.0, NON_NEGATIVE)
+    """The weight of the entropy bonus."""
     entropy_schedule: Schedule = "constant"
+    """How `entropy_coef` changes over the run."""
     normalize_observations: bool = False
-    """By their running mean and standard deviation."""
+    """Whether to normalise observations by their running mean and standard deviation."""
     scale_rewards: bool = True
-    """By the running standard deviation of the discounted return."""
+    """Whether to divide rewards by the running standard deviation of the discounted return."""
     whiten_advantages: bool = True
-    """In each minibatch."""
+    """Whether to whiten the advantages in each minibatch."""
     max_grad_norm: float = within(0.5, POSITIVE)
+    """The clip on the gradient's global norm."""
     data_parallel: bool = False
     """Split environments and minibatches over the launcher's ranks, or over JAX's devices."""
     adam_eps: float = within(1e-5, POSITIVE)
+    """Adam's ε."""
     hidden: tuple[int, ...] = within((64, 64), COUNT)
     activation: Activation = "tanh"
 
@@ -62,43 +77,58 @@ class PPOConfig(EnvLearnerConfig):
 @dataclass(frozen=True, kw_only=True)
 class ReplayConfig(EnvLearnerConfig):
     buffer_size: int = within(1_000_000, COUNT)
+    """The most steps that the replay buffer holds."""
     batch_size: int = within(256, COUNT)
+    """Transitions in each update."""
     learning_starts: int = within(1_000, NATURAL)
     """Steps of uniformly random actions before the first update."""
     train_every: int = within(1, COUNT)
-    """Steps of each copy between rounds of updates."""
+    """Steps of each copy of the environment between rounds of updates."""
     gradient_steps: int = within(1, COUNT)
     """Updates in each round."""
     max_grad_norm: float | None = within(None, POSITIVE)
+    """The clip on the gradient's global norm. None is no clip."""
     log_steps: int = within(1_000, COUNT)
     """Environment steps between records."""
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(ReplayConfig):
+    """The settings of `SAC`."""
+
     tau: float = within(0.005, UNIT)
     """How far the targets move towards the critics at each update."""
     alpha: float = within(1.0, POSITIVE)
     """The entropy's weight: at the start with `auto_entropy`, and otherwise throughout."""
     auto_entropy: bool = True
+    """Whether `alpha` is tuned so that the entropy meets `target_entropy`."""
     target_entropy: float | None = within(None, FINITE)
-    """None is minus the number of the action's dimensions."""
+    """The entropy to aim for. None is minus the number of the action's dimensions."""
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True)
 class TD3Config(ReplayConfig):
-    """Noise is in units of half the action's range."""
+    """The settings of `TD3`. Noise is in units of half the action's range."""
 
     tau: float = within(0.005, UNIT)
+    """How far the targets move towards their networks at each of their updates."""
     policy_delay: int = within(2, COUNT)
     """Updates of the critics for each one of the actor and the targets."""
     exploration_noise: float = within(0.1, NON_NEGATIVE)
+    """The standard deviation of the noise on actions in training."""
     target_noise: float = within(0.2, NON_NEGATIVE)
+    """The standard deviation of the noise on the target policy's actions."""
     noise_clip: float = within(0.5, NON_NEGATIVE)
+    """The limit on that noise on the target's actions."""
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(ReplayConfig):
+    """The settings of `DQN`."""
+
     schedule: Schedule = "linear"
     learning_rate: float = within(2.5e-3, NON_NEGATIVE)
     buffer_size: int = within(100_000, COUNT)
@@ -106,13 +136,18 @@ class DQNConfig(ReplayConfig):
     train_every: int = within(4, COUNT)
     max_grad_norm: float | None = within(10.0, POSITIVE)
     double_dqn: bool = True
+    """Whether the online network, and not the target, chooses the next action."""
     n_step: int = within(3, COUNT)
+    """Steps of reward in each target, before it bootstraps."""
     target_update_every: int = within(100, COUNT)
     """Updates between copies of the network to its target."""
     final_epsilon: float = within(0.05, UNIT)
+    """The chance of a random action after `exploration_steps`."""
     exploration_steps: int = within(15_000, COUNT)
     """The chance of a random action falls from 1 to `final_epsilon` over this many steps."""
     prioritized: bool = False
+    """Whether transitions are drawn by their latest error, and not uniformly."""
     priority_alpha: float = within(0.6, UNIT)
+    """The exponent of the priorities. 0 draws uniformly."""
     priority_beta: float = within(0.4, UNIT)
     """The importance weights' exponent at the start. It rises to 1 over the run."""

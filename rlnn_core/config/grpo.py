@@ -4,30 +4,43 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from rlnn_core.arguments.checks import NON_NEGATIVE, UNIT
+from rlnn_core.config.help_text import lists_settings
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.settings import Settings, within
 from rlnn_core.maths.kl import Estimator
 
 
+@lists_settings
 @dataclass(frozen=True)
 class EntropyFilterConfig(Settings):
     """Only tokens at or above a quantile of the update's entropies get a policy gradient."""
 
     enabled: bool = False
+    """Whether to filter at all."""
     top_entropy_quantile: float = within(0.8, UNIT)
-    """0.8 keeps the top fifth. TRL's option of this name is the share that is kept."""
+    """The quantile: 0.8 keeps the top fifth. TRL's option of this name is the share kept."""
 
 
+@lists_settings
 @dataclass(frozen=True, kw_only=True)
 class GRPOConfig(LanguageConfig):
+    """The settings of `GRPO`. A step is `batch_size` prompts, and an update is several steps."""
+
     _foreign_table: ClassVar[str] = "mlx_grpo"
 
     preset: Literal["trl", "verl", "tunix", "mlx-lm-lora"] | None = None
-    """That library's conventions, for all that is not set here."""
+    """A library whose conventions apply to all that is not set here."""
     loss: Literal["grpo", "gspo", "gmpo", "cispo", "sapo", "reinforce"] = "grpo"
+    """The policy loss."""
     advantage: Literal["group", "mean", "batch", "leave_one_out", "whitened"] = "group"
+    """How a group's rewards become advantages. `group` is (r − mean) / std."""
     aggregation: Literal["token_mean", "row_mean", "row_sum", "dr_grpo"] | None = None
+    """How tokens' losses are combined. None is by rows for GSPO and GMPO, else by tokens."""
     clip_eps_high: float | None = within(None, NON_NEGATIVE)
+    """The clip on the ratio above 1, if that differs from `clip_eps`."""
     kl_estimator: Estimator | None = None
+    """How the KL from the starting model is estimated. None is the preset's, or `k3`."""
     entropy_filter: EntropyFilterConfig = field(default_factory=EntropyFilterConfig)
+    """Limits the policy gradient to the most uncertain tokens."""
     quantize_for_rollouts: bool = True
+    """Whether MLX samples from a 4-bit copy of the model. Other backends never do."""
