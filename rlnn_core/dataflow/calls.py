@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, order=True)
 class ModelName:
-    """Replicas of one role are copies of the same weights."""
+    """Names one copy of a model.
+
+    Args:
+        role: What the model is for, such as "actor". An executor's `models` makes one for each.
+        replica_id: Which copy it is. Replicas of one role are kept at the same weights.
+    """
 
     role: str
     replica_id: int = 0
@@ -26,6 +31,8 @@ class ModelName:
 
 
 class ModelInterfaceType(Enum):
+    """What a call does: GENERATE, INFERENCE, TRAIN_STEP or EVALUATE. Only TRAIN_STEP trains."""
+
     GENERATE = "generate"
     INFERENCE = "inference"
     TRAIN_STEP = "train_step"
@@ -34,7 +41,12 @@ class ModelInterfaceType(Enum):
 
 @dataclass
 class ModelInterfaceAbstraction:
-    """The name of what a call runs, which is looked up only by an executor, and its keywords."""
+    """What a call runs. It is only a name until an executor looks it up.
+
+    Args:
+        type_: A key of the executor's `interfaces`, or `module:function`.
+        args: Keyword arguments for that function.
+    """
 
     type_: str
     args: dict[str, Any] = field(default_factory=dict)
@@ -42,7 +54,12 @@ class ModelInterfaceAbstraction:
 
 @dataclass(frozen=True)
 class MicroBatchSpec:
-    """At least `n_mbs` pieces, each of at most `max_tokens_per_mb` tokens or of one sequence."""
+    """How a call's sequences are cut into micro-batches.
+
+    Args:
+        n_mbs: The least number of micro-batches.
+        max_tokens_per_mb: The most tokens in one. A longer sequence gets one to itself.
+    """
 
     n_mbs: int = 1
     max_tokens_per_mb: float = 10**12
@@ -54,7 +71,15 @@ class MicroBatchSpec:
 
 @dataclass(frozen=True)
 class ParamReallocHook:
-    """target ← eta · source + (1 − eta) · target. The side left out is the call's own model."""
+    """Moves one model's weights towards another's: target ← eta · source + (1 − eta) · target.
+
+    Give either `source` or `target`. The one left out is the call's own model.
+
+    Args:
+        source: The model, or the role, whose weights are read.
+        target: The model, or the role, whose weights change.
+        eta: How far they move. 1 is a copy.
+    """
 
     source: ModelName | str | None = None
     target: ModelName | str | None = None
@@ -94,9 +119,25 @@ def as_model_name(name: ModelName | str) -> ModelName:
 
 @dataclass
 class ModelCall:
-    """`input_keys` and `output_keys` alone make the edges. Remaps rename keys for the interface.
+    """One call on one model: a node of a dataflow graph. `MFCDef` is the same class.
 
-    The properties from `is_src` on need `build_graph` to have been given this call.
+    `input_keys` and `output_keys` alone make the edges. The properties that describe the call's
+    place, such as `parents`, work once `build_graph` has been given the call.
+
+    Args:
+        name: The call's name, which no other call in the graph may have.
+        n_seqs: How many of a step's sequences it takes at a time.
+        interface_type: Whether it generates, infers, trains or evaluates.
+        interface_impl: What it runs.
+        model_name: A `ModelName`, or a role, which means its replica 0.
+        input_keys: The keys that it reads, from other calls or from the data.
+        input_key_remap: Renames inputs, from the graph's key to the interface's.
+        output_keys: The keys that it gives.
+        output_key_remap: Renames outputs, from the interface's key to the graph's.
+        mb_spec: How its sequences are cut into micro-batches.
+        min_n_seqs_per_pass: An executor refuses an `n_seqs` that would leave fewer sequences
+            than this for each micro-batch on each rank.
+        log_return_value: Whether to log the numbers that it returns, at each step.
     """
 
     name: str
@@ -104,13 +145,10 @@ class ModelCall:
     interface_type: ModelInterfaceType
     interface_impl: ModelInterfaceAbstraction
     model_name: Any
-    """A `ModelName`, or a role, which means its replica 0."""
     input_keys: Sequence[str] = ()
     input_key_remap: Mapping[str, str] = field(default_factory=dict)
-    """From the graph's key to the interface's."""
     output_keys: Sequence[str] = ()
     output_key_remap: Mapping[str, str] = field(default_factory=dict)
-    """From the interface's key to the graph's."""
     mb_spec: MicroBatchSpec = field(default_factory=MicroBatchSpec)
     min_n_seqs_per_pass: float = 1
     log_return_value: bool = False

@@ -15,19 +15,29 @@ _log = logging.getLogger("rlnn")
 
 
 class Step(NamedTuple):
+    """What one run of a graph gives.
+
+    Attributes:
+        data: The dataset's keys and every call's outputs, each with a value for each sequence.
+        stats: For each call, the numbers that it returned, as their mean over its repeats.
+        seconds: For each call, how long it ran.
+    """
+
     data: dict[str, list[Any]]
-    """The dataset's keys, and every call's outputs."""
     stats: dict[str, dict[str, float]]
-    """The numbers that each call returned, as their mean over its repeats."""
     seconds: dict[str, float]
 
 
 class Executor:
     """Runs a graph in this process, where all replicas of a role are one object.
 
-    `models` gives, for each role, a function that makes its model. Hooks need a model's `weights`
-    and `set_weights`, or its `offload` and `onload`. An interface's `type_` is a key of
-    `interfaces`, or `module:function`. With `ranks`, calls that do not train are split over them.
+    Args:
+        calls: The graph's `ModelCall`s.
+        models: For each role, a function that makes its model. Hooks need a model's `weights` and
+            `set_weights`, or its `offload` and `onload`.
+        interfaces: What the calls run, by the `type_` of their `interface_impl`. A `type_` of the
+            form `module:function` needs no entry.
+        ranks: The processes over which calls that do not train are split.
     """
 
     def __init__(
@@ -62,6 +72,13 @@ class Executor:
             entry = detached(call), _interface(call, interfaces or {})
             own.setdefault(self._home(call), []).append(entry)
         self._start({name: Setup(models[name.role], its, ranks) for name, its in own.items()})
+
+    def __repr__(self) -> str:
+        if "_workers" not in vars(self):  # Its constructor has raised.
+            return object.__repr__(self)
+        calls, roles = ", ".join(call.name for call in self._calls), ", ".join(self._primary)
+        closed = "closed " * bool(self._calls and not self._workers)
+        return f"<{closed}{type(self).__name__} of {calls}; roles: {roles}>"
 
     def __enter__(self) -> Self:
         return self

@@ -32,12 +32,19 @@ class _Actor(Worker):
 
 
 class RayExecutor(Executor):
-    """Each replica is a Ray actor, so independent calls overlap, and each takes `cpus` and `gpus`.
+    """Runs a graph with each replica as a Ray actor, so that independent calls overlap.
 
     A role's other replicas get its training replica's `weights()` before they next run. Ray
     restarts a replica whose weights never change; the death of any other is a `WorkerError`.
 
-    Unless Ray is already running, it is started for this machine alone. `address` joins a cluster.
+    Args:
+        calls: The graph's `ModelCall`s.
+        models: For each role, a function that makes its model. It is called in the actor.
+        interfaces: What the calls run, as for `Executor`.
+        address: A cluster to join. Without one, Ray is started for this machine alone, and a Ray
+            that cannot be kept there is refused. A Ray that is already running is used as it is.
+        cpus: CPUs for each replica.
+        gpus: GPUs for each replica.
     """
 
     def __init__(

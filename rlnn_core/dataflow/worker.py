@@ -26,16 +26,23 @@ It returns a dict: a list with a value for each sequence under each output key, 
 
 
 class Batch(dict[str, list[Any]]):
-    """Under each key, a value for each sequence."""
+    """What an interface is called with: a dict that holds, under each key, a value per sequence.
+
+    Args:
+        values: The dict's content.
+        pieces: The micro-batches of a training call, as rows. Their gradients make one step.
+        context: The keywords that the step was run with.
+    """
 
     def __init__(
         self, values: Mapping[str, list[Any]], pieces: Sequence[range], context: Mapping[str, Any]
     ) -> None:
         super().__init__(values)
         self.pieces = pieces
-        """The micro-batches of a training call, whose gradients make one step."""
         self.context = context
-        """The keywords that the step was run with."""
+
+    def __repr__(self) -> str:
+        return f"Batch({super().__repr__()}, pieces={self.pieces!r}, context={self.context!r})"
 
     def keeping(self, wanted: Sequence[bool]) -> "Batch":
         """Only the `wanted` sequences, in the same pieces."""

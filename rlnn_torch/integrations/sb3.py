@@ -21,7 +21,13 @@ _FIELDS = ("values", "next_values", "terminated", "truncated")
 
 
 class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
-    """For `rollout_buffer_class`. The `estimator` is by default GAE at the model's own γ and λ."""
+    """Stable-Baselines3's buffer, with rlnn's advantages. Pass it as `rollout_buffer_class`.
+
+    Args:
+        *args, **kwargs: Stable-Baselines3's own, which its model supplies.
+        estimator: An `AdvantageEstimator`, given through `rollout_buffer_kwargs`. By default it is
+            GAE at the model's own γ and λ.
+    """
 
     def __init__(
         self, *args: object, estimator: AdvantageEstimator | None = None, **kwargs: object
@@ -38,6 +44,12 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
                     f"{type(estimator).__name__} reads no terminated, so would run across episodes"
                 )
         self._current()
+
+    def __repr__(self) -> str:
+        if "estimator" not in vars(self):  # Its constructor has raised.
+            return object.__repr__(self)
+        size = f"buffer_size={self.buffer_size}, n_envs={self.n_envs}"
+        return f"{type(self).__name__}({size}, estimator={self.estimator!r})"
 
     def _current(self) -> AdvantageEstimator:
         """A callback may change the buffer's γ and λ between rollouts."""
@@ -63,4 +75,4 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
 
 
 class DictRolloutBuffer(RolloutBuffer, buffers.DictRolloutBuffer):  # type: ignore[misc]
-    """The same, for dict observations."""
+    """`RolloutBuffer` for dict observations. It takes the same arguments, with `estimator`."""

@@ -43,10 +43,16 @@ class _Scaling(TypedDict):
 
 
 class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
-    """Takes TRL's own arguments. A part that is left out stays TRL's.
+    """TRL's trainer, with rlnn's loss or advantages. A part that is left out stays TRL's.
 
     The KL term keeps TRL's `beta` as its weight, since that also decides whether a reference model
     is loaded. It uses the loss's `kl_estimator` and `kl_cap` if it has them.
+
+    Args:
+        *args, **kwargs: TRL's own.
+        policy_loss: A `PolicyLoss`, in place of TRL's `loss_type`.
+        estimator: An `AdvantageEstimator` that needs at most `mask` and `group_ids`.
+        allow_untested_trl: Accept a version of TRL that this adapter has not been tested with.
     """
 
     def __init__(
@@ -69,6 +75,10 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         self.policy_loss, self.estimator = policy_loss, estimator
         super().__init__(*args, **kwargs)
         self._check_settings()
+
+    def __repr__(self) -> str:
+        parts = (f"{name}={vars(self).get(name)!r}" for name in _REPLACED)
+        return f"{type(self).__name__}({', '.join(parts)})"
 
     def _check_settings(self) -> None:
         defaults = {field.name: field.default for field in fields(trl.GRPOConfig)}
