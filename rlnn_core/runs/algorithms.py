@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from rlnn_core.config import env_run
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.mrl import MRLConfig
 from rlnn_core.config.run import RunConfig
 from rlnn_core.config.token_ppo import TokenPPOConfig
-from rlnn_core.config import env_run
 
 
 class Algorithm(NamedTuple):

@@ -1,9 +1,9 @@
 """Choosing a backend and a device when the user has not."""
 
 from rlnn_core.engine import BaseEngine
-from rlnn_core.runtime.default import with_default_runtime
-from rlnn_core.errors import BackendError, MissingExtraError, RlnnError
 from rlnn_core.engine.registry import installed_backends, load_backend
+from rlnn_core.errors import BackendError, MissingExtraError, RlnnError
+from rlnn_core.runtime.default import with_default_runtime
 
 
 def choose(backend: str | None, device: str | None) -> tuple[BaseEngine, str]:
