@@ -13,6 +13,7 @@ import optax
 from flax import nnx
 
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor, rounding_factor
 from rlnn_jax.engine import ENGINE
@@ -111,7 +112,8 @@ class JaxOptimizer(nnx.Module):
         if not isinstance(max_norm, float) or max_norm < math.inf:
             gradients = optax.tree.scale(jnp.minimum(max_norm / (norm + CLIP_EPS), 1.0), gradients)
         before = self.adam_state.get_value()
-        rate = learning_rate * rounding_factor(jnp, self.settings, before[0].count + 1)
+        xp: Namespace = jnp  # type: ignore[assignment]  # Its stubs depart from the standard.
+        rate = learning_rate * rounding_factor(xp, self.settings, before[0].count + 1)
         updates, adam_state = self._adam(rate).update(gradients, before, self._joined(values))
         self.adam_state.set_value(adam_state)
         factors = zip(self._parted(updates), self.factors, strict=True)
