@@ -8,7 +8,7 @@ from typing import Any
 from rlnn_core.arguments import checks
 from rlnn_core.dataflow.calls import ModelCall, ModelName
 from rlnn_core.dataflow.executor import Executor
-from rlnn_core.dataflow.worker import Interface, Worker
+from rlnn_core.dataflow.worker import Interface, Part, Setup, Worker
 from rlnn_core.errors import RlnnError, WorkerError, require_extra
 
 _RESTARTS = 2
@@ -18,32 +18,39 @@ _PLACEMENT_SECONDS = 300
 class _Actor(Worker):
     """Built in its constructor, which is all that Ray runs again on a restart."""
 
-    def __init__(self, *setup: Any) -> None:
-        self._setup = setup
+    def __init__(self, setup: Setup) -> None:
+        self._setup: Setup | None = setup
 
     def placed(self) -> None:
         pass
 
-    def do(self, method: str, *arguments: Any) -> Any:
+    def do(self, method: str, *arguments: object) -> object:
         if self._setup:
             self.start(*self._setup)
-            self._setup = ()
+            self._setup = None
         return getattr(self, method)(*arguments) if method else None
 
 
 class RayExecutor(Executor):
-    """Each replica is a Ray actor, so independent calls overlap, and each takes `cpus` and `gpus`.
+    """Runs a graph with each replica as a Ray actor, so that independent calls overlap.
 
     A role's other replicas get its training replica's `weights()` before they next run. Ray
     restarts a replica whose weights never change; the death of any other is a `WorkerError`.
 
-    Unless Ray is already running, it is started for this machine alone. `address` joins a cluster.
+    Args:
+        calls: The graph's `ModelCall`s.
+        models: For each role, a function that makes its model. It is called in the actor.
+        interfaces: What the calls run, as for `Executor`.
+        address: A cluster to join. Without one, Ray is started for this machine alone, and a Ray
+            that cannot be kept there is refused. A Ray that is already running is used as it is.
+        cpus: CPUs for each replica.
+        gpus: GPUs for each replica.
     """
 
     def __init__(
         self,
         calls: Iterable[ModelCall],
-        models: Mapping[str, Callable[[], Any]],
+        models: Mapping[str, Callable[[], object]],
         *,
         interfaces: Mapping[str, Interface] | None = None,
         address: str | None = None,
@@ -72,7 +79,7 @@ class RayExecutor(Executor):
         home: ModelName = call.model_name
         return home
 
-    def _start(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+    def _start(self, setups: Mapping[ModelName, Setup]) -> None:
         try:
             self._connect(len(setups))
             self._place(setups)
@@ -99,10 +106,10 @@ class RayExecutor(Executor):
             if signal.getsignal(signal.SIGTERM) is not on_term:
                 signal.signal(signal.SIGTERM, on_term)
 
-    def _place(self, setups: Mapping[ModelName, tuple[Any, ...]]) -> None:
+    def _place(self, setups: Mapping[ModelName, Setup]) -> None:
         import ray
 
-        remote: Any = ray.remote(_Actor)
+        remote = ray.remote(_Actor)
         for name, setup in setups.items():
             restarts = 0 if name.role in self.changing else _RESTARTS
             self._workers[name] = remote.options(
@@ -110,7 +117,7 @@ class RayExecutor(Executor):
                 num_gpus=self._needs["GPU"],
                 max_restarts=restarts,
                 max_task_retries=restarts,
-            ).remote(*setup)
+            ).remote(setup)
         placed = [actor.placed.remote() for actor in self._workers.values()]
         if ray.wait(placed, num_returns=len(placed), timeout=_PLACEMENT_SECONDS)[1]:
             raise WorkerError(
@@ -118,21 +125,25 @@ class RayExecutor(Executor):
                 f"{self._needs} each; it has {ray.cluster_resources()}"
             )
 
-    def _put(self, value: Any) -> Any:
+    def _put(self, value: Part) -> object:
         import ray
 
         return ray.put(value)
 
-    def _submit(self, name: ModelName, method: str, *arguments: Any) -> Any:
+    def _submit(self, name: ModelName, method: str, *arguments: object) -> object:
         return self._worker(name).do.remote(method, *arguments)
 
     def _restarting(self) -> set[ModelName]:
-        from ray.core.generated.gcs_pb2 import ActorTableData
+        """Only Ray's internals tell. Without them, a wait lasts as long as Ray's own would."""
+        try:
+            from ray.core.generated.gcs_pb2 import ActorTableData
 
-        states = {name: actor._get_local_state() for name, actor in self._workers.items()}
-        return {name for name, state in states.items() if state == ActorTableData.RESTARTING}
+            states = {name: actor._get_local_state() for name, actor in self._workers.items()}
+            return {name for name, state in states.items() if state == ActorTableData.RESTARTING}
+        except (ImportError, AttributeError, TypeError):
+            return set()
 
-    def _wait(self, results: list[Any]) -> list[Any]:
+    def _wait(self, results: list[object]) -> list[Any]:
         import ray
 
         try:

@@ -1,14 +1,13 @@
 """Stable-Baselines3's rollout buffers, with an rlnn advantage estimator."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
+from rlnn_core.arrays import HostArray
 from rlnn_core.errors import ArgumentValueError, require_extra
 from rlnn_core.protocols import AdvantageEstimator
 from rlnn_core.records import Trajectory
-from rlnn_torch.bindings import GAE
+from rlnn_torch import GAE
 from rlnn_torch.integrations._hosts import require_estimator
 
 require_extra("sb3", "stable_baselines3")
@@ -22,9 +21,17 @@ _FIELDS = ("values", "next_values", "terminated", "truncated")
 
 
 class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
-    """For `rollout_buffer_class`. The `estimator` is by default GAE at the model's own γ and λ."""
+    """Stable-Baselines3's buffer, with rlnn's advantages. Pass it as `rollout_buffer_class`.
 
-    def __init__(self, *args: Any, estimator: AdvantageEstimator | None = None, **kwargs: Any):
+    Args:
+        *args, **kwargs: Stable-Baselines3's own, which its model supplies.
+        estimator: An `AdvantageEstimator`, given through `rollout_buffer_kwargs`. By default it is
+            GAE at the model's own γ and λ.
+    """
+
+    def __init__(
+        self, *args: object, estimator: AdvantageEstimator | None = None, **kwargs: object
+    ):
         as_dict = any(isinstance(x, spaces.Dict) for x in (*args, *kwargs.values()))
         if as_dict and not isinstance(self, buffers.DictRolloutBuffer):
             raise ArgumentValueError("dict observations need rlnn's DictRolloutBuffer")
@@ -38,6 +45,12 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
                 )
         self._current()
 
+    def __repr__(self) -> str:
+        if "estimator" not in vars(self):  # Its constructor has raised.
+            return object.__repr__(self)
+        size = f"buffer_size={self.buffer_size}, n_envs={self.n_envs}"
+        return f"{type(self).__name__}({size}, estimator={self.estimator!r})"
+
     def _current(self) -> AdvantageEstimator:
         """A callback may change the buffer's γ and λ between rollouts."""
         if self.estimator is None:
@@ -49,7 +62,7 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
             )
         return self.estimator
 
-    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: Any) -> None:
+    def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: HostArray) -> None:
         # SB3 has already added a time limit's bootstrap to its reward, so every end terminates.
         ended = np.vstack([self.episode_starts[1:], dones]) != 0
         successors = np.vstack(
@@ -62,4 +75,4 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
 
 
 class DictRolloutBuffer(RolloutBuffer, buffers.DictRolloutBuffer):  # type: ignore[misc]
-    """The same, for dict observations."""
+    """`RolloutBuffer` for dict observations. It takes the same arguments, with `estimator`."""
