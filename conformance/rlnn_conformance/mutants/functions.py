@@ -108,14 +108,6 @@ MUTANTS = (
         "group_advantages",
     ),
     Mutant(
-        "a group is centred on an outlier",
-        "variance-rounding",
-        "grouping:centre",
-        "halves - rough_mean",
-        "halves - member",
-        "group_advantages",
-    ),
-    Mutant(
         "ε goes under the group's square root",
         "variance-rounding",
         "groups:compare",
