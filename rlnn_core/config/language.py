@@ -41,6 +41,8 @@ class LanguageConfig(RunConfig):
 
     model_name: str = "Qwen/Qwen2.5-1.5B-Instruct"
     """A Hugging Face name, or a model's folder."""
+    revision: str | None = None
+    """The branch, tag or commit of `model_name` on the hub. None is its main branch."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of frozen weights and products. `auto` is float32 on a CPU. Trained weights stay
     float32."""

@@ -13,14 +13,15 @@ import numpy as np
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ConfigError, DataError
-from rlnn_core.language.data.examples import Example, Prompt, read_examples, report
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
+from rlnn_core.language.data.examples import Example, Prompt, read_examples
 from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.data.task import Task
 from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
 from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
+from rlnn_core.language.prompts import require_room, tokenized
 from rlnn_core.language.protocols import Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction, TrainerState
 from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
@@ -66,9 +67,9 @@ class LanguageLearner(Learner[C]):
                 "tokenizer must have stop_ids, encode and decode, or be left out"
             )
         self.tokenizer = tokenizer
-        self._tokens = self._tokenized(self._task.train + self._task.held_out)
+        self._tokens = tokenized(self._task.train + self._task.held_out, tokenizer, config)
         if self._folder is not None and not own_model:
-            self._require_room(longest_sequence(read_config(self._folder)))
+            require_room(self._tokens, longest_sequence(read_config(self._folder)), config)
         self._plan = Plan(config, len(self._task.train))
         self._total = self._plan.total
         self.updates = 0
@@ -121,7 +122,7 @@ class LanguageLearner(Learner[C]):
         if isinstance(prompts, str):
             raise ArgumentTypeError("prompts must be a list; put the one prompt in brackets")
         examples = read_examples([{"prompt": prompt} for prompt in prompts], "prompts", None, None)
-        tokens = self._tokenized(examples)
+        tokens = tokenized(examples, self.tokenizer, self.config)
         return [
             reply_text(self.tokenizer, ids)
             for ids in self._greedy([tokens[x.key] for x in examples])
@@ -188,30 +189,3 @@ class LanguageLearner(Learner[C]):
     def _some(self, examples: Sequence[Example], count: int, draw: int) -> list[Example]:
         order = np.random.default_rng([self.config.seed, 4, draw]).permutation(len(examples))
         return [examples[index] for index in order[: count or None]]
-
-    def _tokenized(self, examples: Sequence[Example]) -> dict[str, tuple[int, ...]]:
-        limit, tokens, cut = self.config.max_prompt_length, {}, []
-        for example in examples:
-            try:
-                ids = self.tokenizer.encode(example.prompt)
-            except Exception as error:
-                raise DataError(f"{example.place}: cannot tokenise the prompt: {error}") from error
-            if len(ids) == 0:
-                raise DataError(f"{example.place}: the prompt has no tokens")
-            cut += [example] * (len(ids) > limit)
-            tokens[example.key] = tuple(ids[-limit:])
-        report(cut, f"prompts are over max_prompt_length={limit} tokens, and keep their end")
-        return tokens
-
-    def _require_room(self, limit: int | None) -> None:
-        prompt = max(map(len, self._tokens.values()))
-        config = self.config
-        for name, new in (
-            ("max_new_tokens", config.max_new_tokens),
-            ("eval_max_new_tokens", config.eval_max_new_tokens),
-        ):
-            if limit is not None and prompt + new > limit:
-                raise ConfigError(
-                    f"the longest prompt's {prompt} tokens and {name}={new} "
-                    f"exceed the {limit} that this model reads; lower that or max_prompt_length"
-                )
