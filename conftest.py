@@ -43,6 +43,7 @@ def pytest_configure(config):
         "TORCHINDUCTOR_CACHE_DIR": CACHE / "inductor",
         "TRITON_CACHE_DIR": CACHE / "triton",
         "MYPY_CACHE_DIR": CACHE / "mypy",
+        "XDG_DATA_HOME": CACHE / "data",  # For the secret that signs run folders.
         # Each core has a worker already.
         "OMP_NUM_THREADS": 1,
         "OPENBLAS_NUM_THREADS": 1,

@@ -1,9 +1,10 @@
 """What every learner can do: learn until it is done or stopped, and save and load its state."""
 
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ Notes: TypeAlias = dict[str, Any]
 Callback: TypeAlias = Callable[[Any, Record], object]
 """Called with the learner and its latest record. It may call the learner's `stop`."""
 
+_log = logging.getLogger("rlnn")
 _REPLAY = "replay"
 _OF_REPLAY = ("buffer_size", "prioritized")
 
@@ -35,9 +37,43 @@ class Learner(Bound, ABC, Generic[C]):
     _config_type: type[C]
     _structural: ClassVar[tuple[str, ...]] = ()
     """The settings that give stored arrays their meaning, and so may not change on loading."""
-    config: C
+    _adjustable: ClassVar[tuple[str, ...]] = ()
+    """The settings that are read afresh at each step, and so follow a reassigned `config`."""
+    _traced: ClassVar[tuple[str, ...]] = ()
+    """Those that are too, until a compiler has traced the step."""
+    _of_runs: ClassVar[tuple[str, ...]] = ()
+    """The settings that only `rlnn train` acts on."""
     runtime: Runtime
+    updates: int
     _stopping = False
+    _in_a_run = False
+    _warned: frozenset[str] = frozenset()
+
+    @property
+    def config(self) -> C:
+        """The settings. Assign others to change, say, the learning rate; what cannot is named."""
+        config: C = vars(self)["config"]
+        return config
+
+    @config.setter
+    def config(self, config: C) -> None:
+        if "updates" in vars(self):
+            self._require_config(config)
+            traced = () if self.runtime.compiles and self.updates else self._traced
+            before, free = self.config, {*self._adjustable, *traced}
+            fixed = {
+                x.name: getattr(before, x.name)
+                for x in fields(self._config_type)
+                if x.name not in free and getattr(config, x.name) != getattr(before, x.name)
+            }
+            if fixed:
+                _log.warning(
+                    "%s cannot change once a learner is made, so this one keeps what it had; "
+                    "make a new learner, and load this one's checkpoint into it",
+                    ", ".join(fixed),
+                )
+                config = replace(config, **fixed)
+        vars(self)["config"] = config
 
     def __repr__(self) -> str:
         if "runtime" not in vars(self):  # Its constructor has raised.
@@ -94,6 +130,7 @@ class Learner(Bound, ABC, Generic[C]):
         callbacks: Sequence[Callback],
     ) -> None:
         """The loop behind every `learn`. `advance` trains a little, and may give a record."""
+        self._name_idle_settings()
         # If one rank is asked to stop, all do.
         while not is_finished() and not any(self.runtime.ranks.gather(self._stopping)):
             if (record := advance()) is not None:
@@ -124,10 +161,32 @@ class Learner(Bound, ABC, Generic[C]):
         return checkpoint
 
     def _configure(self, config: C | None) -> None:
-        self.config = self._config_type() if config is None else config
-        if not isinstance(self.config, self._config_type):
+        vars(self)["config"] = self._config_type() if config is None else config
+        self._require_config(self.config)
+
+    def _require_config(self, config: object) -> None:
+        if not isinstance(config, self._config_type):
             wanted = self._config_type.__name__
             raise ArgumentTypeError(f"config must be a {wanted}, got {type(config).__name__}")
+
+    def _name_idle_settings(self) -> None:
+        if self._in_a_run or not self._of_runs:
+            return
+        config = self.config
+        usual = {x.name: [x.default] for x in fields(config)}
+        usual["backend"].append(self.engine.name)
+        usual["device"] += [self.runtime.device, self.runtime.device.partition(":")[0]]
+        if idle := [name for name in self._of_runs if getattr(config, name) not in usual[name]]:
+            self._warn_once(
+                "idle settings",
+                f"only `rlnn train` acts on {', '.join(idle)}; from Python, pass device= and "
+                "learn(callbacks=...), and call save() and evaluate() yourself",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned |= {topic}
+            _log.warning("%s", message)
 
     def _require_finite(
         self, values: Mapping[str, float | HostArray], step: int | None = None

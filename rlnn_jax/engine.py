@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -166,7 +166,9 @@ class JaxEngine(HostKernelEngine):
 
 
 def _devices() -> dict[str, jax.Device]:
-    present = dict.fromkeys([*jax.local_devices(), *jax.local_devices(backend="cpu")])
+    present = list(jax.local_devices())
+    with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+        present += jax.local_devices(backend="cpu")
     return {f"{device.platform}:{device.id}": device for device in present}
 
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from rlnn_core.cli import audit, backends, conform, graph, presets, runs, train
 from rlnn_core.errors import DivergedError, RlnnError, WorkerError
+from rlnn_core.runs.terminal import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _notices():
             status: int = arguments.run(arguments)
     except RlnnError as error:
-        print(f"rlnn: error: {error}", file=sys.stderr)
+        print(f"rlnn: error: {printable(str(error))}", file=sys.stderr)
         return FAILED if isinstance(error, DivergedError | WorkerError) else BAD_INPUT
     except KeyboardInterrupt:
         print("rlnn: interrupted", file=sys.stderr)
@@ -38,11 +39,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+class _Notice(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 @contextmanager
 def _notices() -> Iterator[None]:
     """rlnn's log and any warnings, each as one plain line."""
     log, handler = logging.getLogger("rlnn"), logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("rlnn: %(message)s"))
+    handler.setFormatter(_Notice("rlnn: %(message)s"))
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():

@@ -8,6 +8,7 @@ from rlnn_core.cli.commands import Commands
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import require_extra
 from rlnn_core.runs.run_folder import RunFolder
+from rlnn_core.runs.terminal import printable
 
 
 def add_to(commands: Commands) -> None:
@@ -35,14 +36,14 @@ def resume(arguments: argparse.Namespace) -> int:
     stored = _stored_run(arguments)
     from rlnn_core.runs import run
 
-    return run.resume(*stored)
+    return run.resume(*stored, trust_code=arguments.trust_code)
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
     stored = _stored_run(arguments)
     from rlnn_core.runs import run
 
-    run.evaluate(*stored)
+    run.evaluate(*stored, trust_code=arguments.trust_code)
     return 0
 
 
@@ -53,13 +54,18 @@ def plot(arguments: argparse.Namespace) -> int:
     first, *others = arguments.folders
     out = arguments.out or (Path() if others else first) / "curves.png"
     plot(arguments.folders, out, arguments.metric)
-    print(out)
+    print(printable(str(out)))
     return 0
 
 
 def _add_stored_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a run folder")
     settings.add_hardware(parser, "the run's own")
+    parser.add_argument(
+        "--trust-code",
+        action="store_true",
+        help="let a folder that you did not make run the code that it brings or names",
+    )
     settings.add_overrides(parser)
 
 

@@ -9,6 +9,7 @@ from rlnn_core.errors import ConfigError, require_extra
 from rlnn_core.runs.algorithms import ALGORITHMS
 
 _FLAGS = ("env", "data", "eval_data", "steps", "seed", "backend", "device")
+_LENGTHS = ("max_updates", "num_epochs")
 
 
 def require_training() -> None:
@@ -57,7 +58,11 @@ def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: RunConf
 
     backend = stored.backend if stored.backend in installed_backends() else None
     chosen = merge(stored, {"backend": backend, "device": None}, nulls=True)
-    return _with_arguments(chosen, arguments, algorithm)
+    config = _with_arguments(chosen, arguments, algorithm)
+    if any(getattr(config, name, None) != getattr(stored, name, None) for name in _LENGTHS):
+        # A new length replaces the run's own `steps`, which would otherwise beat it.
+        config = _with_arguments(merge(chosen, {"steps": None}, nulls=True), arguments, algorithm)
+    return config
 
 
 def _with_arguments(config: RunConfig, arguments: argparse.Namespace, algorithm: str) -> RunConfig:

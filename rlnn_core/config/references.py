@@ -5,6 +5,7 @@ import pkgutil
 import runpy
 import sys
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,23 @@ def find_function(setting: str, reference: str) -> Callable[..., Any]:
     source, colon, name = reference.rpartition(":")
     if not (source and colon and name):
         raise ConfigError(f"{setting} must name a function as module:function, got {reference!r}")
-    if os.getcwd() not in sys.path:  # A console script, unlike `python -m`, leaves it out.
+    is_file = source.endswith(".py")
+    # A console script, unlike `python -m`, leaves it out.
+    if os.getcwd() not in sys.path and (is_file or not is_importable(source)):
         sys.path.append(os.getcwd())
     try:
-        is_file = source.endswith(".py")
         found = runpy.run_path(source)[name] if is_file else pkgutil.resolve_name(reference)
     except Exception as error:
         raise ConfigError(f"{setting}: cannot load {reference!r}: {error!r}") from error
     if not callable(found):
         raise ConfigError(f"{setting}: {reference!r} is a {type(found).__name__}, not a function")
     return found  # type: ignore[no-any-return]
+
+
+def is_importable(module: str) -> bool:
+    """Whether its top package is found as things stand. Nothing is imported."""
+    top = module.partition(".")[0]
+    return top in sys.modules or (top.isidentifier() and find_spec(top) is not None)
 
 
 def anchored(name: str | None) -> str | None:

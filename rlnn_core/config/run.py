@@ -1,6 +1,6 @@
 """The settings that every run has, whatever it trains."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from rlnn_core.config.settings import COUNT, Settings, within
 
@@ -17,3 +17,6 @@ class RunConfig(Settings):
     """Whether a run also writes TensorBoard's events."""
     callbacks: tuple[str, ...] = ()
     """Functions of the learner and its latest record, each as `module:function`."""
+
+
+RUN_SETTINGS = tuple(setting.name for setting in fields(RunConfig))

@@ -44,6 +44,14 @@ class DQN(ReplayLearner[DQNConfig]):
 
     algorithm = "dqn"
     _config_type = DQNConfig
+    _adjustable = (
+        *ReplayLearner._adjustable,
+        "exploration_steps",
+        "final_epsilon",
+        "priority_beta",
+        "target_update_every",
+    )
+    _traced = ("gamma", "double_dqn")
     _structural = (*ReplayLearner._structural, "prioritized")
     _discrete = True
 

@@ -19,6 +19,7 @@ from rlnn_core.control.experience.validation import checked_observations, one_ea
 from rlnn_core.control.networks.network import Network, TrainingState
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, require_extra
 from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
+from rlnn_core.memory_limit import require_memory
 from rlnn_core.records import mean_numbers
 from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location
@@ -245,6 +246,11 @@ class EnvLearner(Learner[C]):
     def close(self) -> None:
         """Close the training environments."""
         self._collector.envs.close()
+
+    def _require_room_for(self, setting: str, rows: int) -> None:
+        """For so many steps in one rollout or batch, each with its two observations."""
+        needed = rows * 2 * 4 * math.prod(self._collector.encode.encoded_shape)
+        require_memory(needed, setting)
 
     @abstractmethod
     def _explore(self, inputs: HostArray) -> HostArray: ...

@@ -70,6 +70,11 @@ class PPO(EnvLearner[PPOConfig]):
     _config_type = PPOConfig
     _vital = ("loss", "grad_norm")
     _structural = (*EnvLearner._structural, "normalize_observations")
+    _adjustable = (
+        *("learning_rate", "schedule", "clip_eps", "clip_schedule", "entropy_coef"),
+        *("entropy_schedule", "epochs", "minibatch_size", "target_kl", "scale_rewards"),
+    )
+    _traced = ("value_coef", "max_grad_norm", "whiten_advantages")
 
     def __init__(
         self,
@@ -100,6 +105,11 @@ class PPO(EnvLearner[PPOConfig]):
             value_loss=value_loss,
         )
         config, decode = self.config, self._collector.decode
+        copies = self._collector.envs.num_envs
+        self._require_room_for(
+            f"rollout_steps={config.rollout_steps} in {copies} copies",
+            config.rollout_steps * copies,
+        )
         if policy_loss is not None and config.clip_schedule != "constant":
             raise ArgumentValueError("clip_schedule cannot reach your own policy_loss; drop one")
         if value_loss is None and config.value_clip_eps is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from rlnn_core.control.experience.validation import checked_rollout, checked_tra
 from rlnn_core.control.networks.critics import ContinuousQFunction
 from rlnn_core.control.networks.network import Network
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, EnvError
+from rlnn_core.learner import Callback
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.protocols import ValueLoss
 from rlnn_core.runtime.contract import Adam, Module
@@ -32,6 +33,9 @@ C = TypeVar("C", bound=ReplayConfig)
 
 class ReplayLearner(EnvLearner[C]):
     _structural: ClassVar[tuple[str, ...]] = (*EnvLearner._structural, "buffer_size")
+    _adjustable: ClassVar[tuple[str, ...]] = (
+        *("learning_rate", "schedule", "batch_size", "learning_starts", "gradient_steps"),
+    )
     _discrete = False
 
     def __init__(self, env: AnyEnv, seed: int, device: str | None, *, n_step: int = 1) -> None:
@@ -44,6 +48,7 @@ class ReplayLearner(EnvLearner[C]):
             others = "sac, td3 or ppo" if self._discrete else "ppo, or dqn for a Discrete one"
             space = collector.envs.single_action_space
             raise EnvError(f"{self.algorithm} needs {wanted}, got {space}; use {others}")
+        self._require_room_for(f"batch_size={config.batch_size}", config.batch_size)
         self._replay = ReplayBuffer(
             config.buffer_size,
             collector.encode,
@@ -53,6 +58,15 @@ class ReplayLearner(EnvLearner[C]):
         )
         self._adam = Adam(max_grad_norm=config.max_grad_norm or math.inf)
         self._interval, self._report_steps = config.train_every, config.log_steps
+
+    def learn(self, steps: int, *, callbacks: Sequence[Callback] = ()) -> Self:
+        starts, copies = self.config.learning_starts, self._collector.envs.num_envs
+        if self.steps < checks.whole_number("steps", steps) <= starts - copies:
+            self._warn_once(
+                "learning_starts",
+                f"learning_starts={starts} is beyond steps={steps}, so nothing is trained yet",
+            )
+        return super().learn(steps, callbacks=callbacks)
 
     def remember(self, rollout: Rollout) -> None:
         """Add a rollout to the replay buffer, as following on from the last one."""

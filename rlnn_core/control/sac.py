@@ -47,6 +47,7 @@ class SAC(ReplayLearner[SACConfig]):
 
     algorithm = "sac"
     _config_type = SACConfig
+    _traced = ("gamma", "tau", "alpha", "auto_entropy")
 
     def __init__(
         self,

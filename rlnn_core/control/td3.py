@@ -43,6 +43,8 @@ class TD3(ReplayLearner[TD3Config]):
 
     algorithm = "td3"
     _config_type = TD3Config
+    _adjustable = (*ReplayLearner._adjustable, "exploration_noise", "policy_delay")
+    _traced = ("gamma", "tau", "target_noise", "noise_clip")
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -166,10 +167,11 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
                 (replies,) = (
                     k for k in call.input_keys if call.input_key_remap.get(k, k) == "input_ids"
                 )
-                length = float(np.mean([len(reply.token_ids) for reply in step.data[replies]]))
+                episodes = step.data[replies]
                 return {
                     **Scored(np.array(step.data[key]), by_name).metrics(),
-                    "completion_length": length,
+                    "completion_length": fmean(len(x.token_ids) for x in episodes),
+                    "truncated_fraction": fmean(x.finish_reason == "length" for x in episodes),
                 }
         return {}
 

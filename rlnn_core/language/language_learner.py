@@ -6,6 +6,7 @@ import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import ClassVar, Self, TypeVar
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
+from rlnn_core.config.run import RUN_SETTINGS
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, RlnnError, RunFolderError
 from rlnn_core.language.data.examples import Example, Prompt, read_examples
 from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.tables import Source
@@ -25,12 +27,16 @@ from rlnn_core.language.prompts import require_room, tokenized
 from rlnn_core.language.protocols import Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction, TrainerState
 from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
+from rlnn_core.memory_limit import require_memory
 from rlnn_core.runtime.default import start_runtime
 from rlnn_core.storage.files import Location, writing
 from rlnn_core.storage.state import Stateful
 
 C = TypeVar("C", bound=LanguageConfig)
 _GENERATION = "generation_config.json"
+_MANY_CUT_IN_TRAINING, _MANY_CUT_IN_EVALUATION = 0.5, 0.1
+_BYTES_A_SEQUENCE = 500
+"""Its prompt's and its episode's own Python objects, at the least."""
 _log = logging.getLogger("rlnn")
 
 
@@ -38,6 +44,17 @@ class LanguageLearner(Learner[C]):
     """`data`, `eval_data` and `rewards` replace the settings of those names."""
 
     _structural: ClassVar[tuple[str, ...]] = ("lora", *Plan.ORDER)
+    _adjustable = (
+        *("learning_rate", "lr_scheduler_type", "warmup_ratio", "steps", "max_updates"),
+        *("num_epochs", "eval_samples", "eval_subset_size", "eval_max_new_tokens"),
+    )
+    _of_runs = (
+        *RUN_SETTINGS,
+        *("output_dir", "run_name", "logging_steps", "log_jsonl", "save_steps", "eval_steps"),
+        "eval_every_updates",
+    )
+    _asked_total: int | None = None
+    """While `learn` runs, its `steps`."""
 
     def __init__(
         self,
@@ -70,8 +87,7 @@ class LanguageLearner(Learner[C]):
         self._tokens = tokenized(self._task.train + self._task.held_out, tokenizer, config)
         if self._folder is not None and not own_model:
             require_room(self._tokens, longest_sequence(read_config(self._folder)), config)
-        self._plan = Plan(config, len(self._task.train))
-        self._total = self._plan.total
+        self._require_room_to_sample()
         self.updates = 0
         self.batch_steps = 0
         """Batches of `batch_size` prompts so far, which the settings call steps."""
@@ -83,9 +99,11 @@ class LanguageLearner(Learner[C]):
 
     def learn(self, steps: int | None = None, *, callbacks: Sequence[Callback] = ()) -> Self:
         """Train until `steps` updates in all, by default as many as the settings give."""
-        self._total = self._plan.total if steps is None else checks.whole_number("steps", steps)
-        self._learn(self.step, lambda: self.updates >= self._total, callbacks)
-        self._total = self._plan.total
+        self._asked_total = None if steps is None else checks.whole_number("steps", steps)
+        try:
+            self._learn(self.step, lambda: self.updates >= self._total, callbacks)
+        finally:
+            self._asked_total = None
         return self
 
     def step(self) -> Record:
@@ -93,12 +111,22 @@ class LanguageLearner(Learner[C]):
         config = self.config
         examples = [self._task.train[index] for index in self._plan.indices(self.updates)]
         rate = self._plan.learning_rate(self.updates, self._total)
+        self._name_idle_settings()
+        if self.updates >= self._total and config.lr_scheduler_type != "constant":
+            self._warn_once(
+                "past the plan",
+                f"the {config.lr_scheduler_type} schedule ended after {self._total} updates, so "
+                f"the learning rate is now {rate:g}; set steps or num_epochs higher, or "
+                "lr_scheduler_type='constant'",
+            )
         # Drawn for every row and position, so that no way of batching them changes the result.
         shape = len(examples) * config.num_generations, config.max_new_tokens
         uniform = np.random.default_rng([config.seed, 3, self.updates]).random(shape, np.float32)
         metrics = self._round(examples, uniform, rate)
         if metrics.get("unscored") == shape[0]:
             _log.warning("no reward scored any completion of update %d", self.updates + 1)
+        if (cut := metrics.get("truncated_fraction", 0)) >= _MANY_CUT_IN_TRAINING:
+            self._warn_of_cuts(cut, f"completions of update {self.updates + 1}", "max_new_tokens")
         self.updates += 1
         self.batch_steps += math.ceil(len(examples) / config.batch_size)
         self._require_finite({name: x for name, x in metrics.items() if x is not None})
@@ -146,6 +174,10 @@ class LanguageLearner(Learner[C]):
                 if self._folder is not None and (self._folder / _GENERATION).exists():
                     shutil.copyfile(self._folder / _GENERATION, partial / _GENERATION)
                 partial.replace(folder)
+            except (RlnnError, OSError):
+                raise
+            except Exception as error:  # Each library reports a full disk with a type of its own.
+                raise RunFolderError(f"cannot write {folder}: {error}") from error
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
@@ -171,6 +203,14 @@ class LanguageLearner(Learner[C]):
     @abstractmethod
     def _export_model(self, folder: Path) -> None: ...
 
+    @property
+    def _plan(self) -> Plan:
+        return Plan(self.config, len(self._task.train))
+
+    @property
+    def _total(self) -> int:
+        return self._plan.total if self._asked_total is None else self._asked_total
+
     def _parts(self) -> dict[str, Stateful]:
         return {"counters": Counters(updates=self, batch_steps=self)}
 
@@ -184,7 +224,25 @@ class LanguageLearner(Learner[C]):
         # Like lengths share a batch, and so less padding.
         examples = sorted(examples, key=lambda example: len(self._tokens[example.key]))
         replies = self._greedy([self._tokens[example.key] for example in examples])
+        cut = fmean(reply[-1] not in self.tokenizer.stop_ids for reply in replies)
+        if cut >= _MANY_CUT_IN_EVALUATION:
+            self._warn_of_cuts(cut, "replies in evaluation", "eval_max_new_tokens")
         return self._judged(examples, replies)
+
+    def _warn_of_cuts(self, share: float, what: str, setting: str) -> None:
+        limit = f"{setting}={getattr(self.config, setting)}"
+        self._warn_once(
+            setting, f"{share:.0%} of the {what} were cut at {limit}, and scored unfinished"
+        )
+
+    def _require_room_to_sample(self) -> None:
+        config = self.config
+        prompts = min(len(self._task.train), config.batch_size * config.gradient_accumulation_steps)
+        require_memory(
+            prompts * config.num_generations * (_BYTES_A_SEQUENCE + 4 * config.max_new_tokens),
+            f"num_generations={config.num_generations} with max_new_tokens="
+            f"{config.max_new_tokens}, for an update's {prompts} prompts,",
+        )
 
     def _some(self, examples: Sequence[Example], count: int, draw: int) -> list[Example]:
         order = np.random.default_rng([self.config.seed, 4, draw]).permutation(len(examples))

@@ -9,10 +9,12 @@ import numpy as np
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
-from rlnn_core.config.mrl import MRLConfig
+from rlnn_core.config.mrl import MemoryModelConfig, MRLConfig
+from rlnn_core.config.run import RUN_SETTINGS
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, ConfigError
 from rlnn_core.language.data.tables import Source
 from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
+from rlnn_core.memory_limit import require_room_to_train
 from rlnn_core.memory_rl.actor import Actor
 from rlnn_core.memory_rl.batches import with_mask
 from rlnn_core.memory_rl.collection import ConversationPlayer, MemoryScore
@@ -48,6 +50,8 @@ class MRL(Learner[MRLConfig]):
     algorithm: ClassVar[str] = "mrl"
     _config_type = MRLConfig
     _structural: ClassVar[tuple[str, ...]] = ("model", "memory_aware_critic")
+    _adjustable = ("steps", "warm_start_epochs", "warm_start_lr")
+    _of_runs = (*RUN_SETTINGS, "save_steps")
 
     def __init__(
         self,
@@ -73,6 +77,8 @@ class MRL(Learner[MRLConfig]):
         self.runtime = start_runtime(self.engine, device, data_parallel=config.data_parallel)
         if config.batch_size < self.runtime.ranks.size:
             raise ConfigError(f"batch_size={config.batch_size} must give every rank a row")
+        if model is None or critic is None:
+            _require_room(config.model)
         sizes = self.runtime, config.model, self.tokenizer.vocab_size, config.seed
         self.model = model or ReferenceModel(*sizes)
         self.critic = critic or ReferenceCritic(*sizes, aware=config.memory_aware_critic)
@@ -129,6 +135,7 @@ class MRL(Learner[MRLConfig]):
 
     def step(self) -> Record:
         """One epoch of the current stage. Returns its record."""
+        self._name_idle_settings()
         self.warm_start()
         progress = self._progress
         self._ends_stage &= progress.epoch > 0
@@ -229,3 +236,11 @@ class MRL(Learner[MRLConfig]):
 
     def _rng(self, *purpose: int) -> np.random.Generator:
         return np.random.default_rng([self.config.seed, *purpose])
+
+
+def _require_room(model: MemoryModelConfig) -> None:
+    wide = model.feed_forward * model.num_experts
+    each_layer = model.dim * (4 * model.dim + 2 * wide + model.num_slots)
+    sizes = ("dim", "num_layers", "feed_forward", "num_experts", "num_slots")
+    shown = ", ".join(f"{name}={getattr(model, name)}" for name in sizes)
+    require_room_to_train(model.num_layers * each_layer, f"a model with {shown}")

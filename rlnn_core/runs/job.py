@@ -19,6 +19,7 @@ class RunLearner(Protocol):
 
     engine: ClassVar[BaseEngine]
     runtime: Runtime
+    _in_a_run: bool
 
     @property
     def steps(self) -> int: ...

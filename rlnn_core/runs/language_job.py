@@ -1,5 +1,7 @@
 """Runs of the learners of language models."""
 
+import logging
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,8 +26,10 @@ from rlnn_core.runs.terminal import TERMINAL
 from rlnn_core.storage.files import writing
 
 MODEL = "model"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _Learner: TypeAlias = LanguageLearner[LanguageConfig]
 _LEARNERS = {learner.algorithm: learner for learner in (GRPO, TokenPPO)}
+_log = logging.getLogger("rlnn")
 _SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
 
 
@@ -40,6 +44,10 @@ class LanguageJob(Job[LanguageConfig, _Learner]):
         self._read = Task.read(config)
         self.task = Path(config.data).name if config.data else ADDITION
         self.total = Plan(config, len(self._read.train)).total
+        if config.steps and (config.max_updates or config.num_epochs > 1):
+            _log.warning(
+                "steps=%d is the total, whatever max_updates and num_epochs say", self.total
+            )
         self._batch_steps = (0, 0)
         """Before and after the latest update."""
 
@@ -92,8 +100,7 @@ class LanguageJob(Job[LanguageConfig, _Learner]):
 
         def replace_model() -> None:
             with writing(folder / MODEL):
-                shutil.rmtree(folder / MODEL, ignore_errors=True)
-                fresh.replace(folder / MODEL)
+                _move_into(folder / MODEL, fresh)
 
         learner.runtime.ranks.first(lambda: shutil.rmtree(fresh, ignore_errors=True))
         learner.export(fresh)
@@ -104,6 +111,20 @@ class LanguageJob(Job[LanguageConfig, _Learner]):
 
     def keeps_log(self) -> bool:
         return self.config.log_jsonl
+
+
+def _move_into(model: Path, fresh: Path) -> None:
+    """Users' own files there stay. Weights go first and come last, so that none are ever mixed."""
+    model.mkdir(exist_ok=True)
+    for old in model.iterdir():
+        if _WEIGHTS.fullmatch(old.name):
+            old.unlink()
+    for new in sorted(fresh.iterdir(), key=lambda path: bool(_WEIGHTS.fullmatch(path.name))):
+        if new.is_dir():
+            shutil.copytree(new, model / new.name, dirs_exist_ok=True)
+        else:
+            shutil.move(new, model / new.name)
+    shutil.rmtree(fresh)
 
 
 def _anchored(config: LanguageConfig) -> LanguageConfig:

@@ -7,29 +7,28 @@ from typing import Any
 
 from rlnn_core.arguments import checks
 from rlnn_core.errors import RunFolderError
+from rlnn_core.learner import Record
+from rlnn_core.runs.board import Board
+from rlnn_core.runs.run_folder import LOG, RunFolder
 from rlnn_core.storage.files import replace_file, writing
 
 
 class Log:
-    def __init__(self, path: Path | None, board: Path | None, steps: int) -> None:
+    def __init__(self, folder: RunFolder, steps: int, *, lines: bool, board: bool) -> None:
         """Lines beyond `steps` go: they tell of training that no checkpoint kept."""
-        self._path, self._board = path, None
-        if path is not None and path.exists():
+        self._folder, self._lines = folder, lines
+        if lines and (path := folder.path / LOG).exists():
             kept = [record for record in read_log(path) if record["steps"] <= steps]
             replace_file(path, lambda new: new.write_text("".join(map(_line, kept))))
-        if board is not None:
-            from tensorboardX import SummaryWriter
+        self._board = Board(folder.path / "tensorboard", steps) if board else None
 
-            self._board = SummaryWriter(str(board), purge_step=steps + 1 if steps else None)
-
-    def write(self, record: Mapping[str, object]) -> None:
-        if self._path is not None:
-            with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+    def write(self, record: Record) -> None:
+        if self._lines:
+            path = self._folder.path / LOG
+            with writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(_line(record))
         if self._board is not None:
-            for name, value in record.items():
-                if name != "steps" and checks.is_number(value):
-                    self._board.add_scalar(name, value, record["steps"])
+            self._board.write(record)
 
     def close(self) -> None:
         if self._board is not None:

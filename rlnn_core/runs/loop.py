@@ -2,22 +2,28 @@
 
 import shlex
 import time
+import traceback
 from collections.abc import Sequence
 from contextlib import closing
 from typing import Generic
 
 from tqdm import tqdm
 
-from rlnn_core.errors import DivergedError, RewardError, WorkerError
+from rlnn_core.errors import ConfigError, DivergedError, RewardError, RunFolderError, WorkerError
 from rlnn_core.learner import Callback, Record
 from rlnn_core.ranks import Ranks
+from rlnn_core.runs import trust
 from rlnn_core.runs.job import C, Job, L
 from rlnn_core.runs.log import Log
-from rlnn_core.runs.run_folder import CONFIG, LOG, SUMMARY, RunFolder
+from rlnn_core.runs.run_folder import CONFIG, SUMMARY, RunFolder
 from rlnn_core.runs.signals import stopping_gently
 from rlnn_core.runs.terminal import TERMINAL
 
 _KILLED_BY_SIGNAL = 128
+
+
+class _CallbackError(Exception):
+    pass
 
 
 class Loop(Generic[C, L]):
@@ -28,7 +34,11 @@ class Loop(Generic[C, L]):
         folder: RunFolder,
         callbacks: Sequence[Callback],
         notes: Record,
+        *,
+        trusted: bool = True,
     ) -> None:
+        """Only the settings of a `trusted` run are signed."""
+        self._trusted = trusted
         self._job, self._learner, self._folder, self._callbacks = job, learner, folder, callbacks
         self._ranks: Ranks = learner.runtime.ranks
         self._seconds: float = notes.get("train_seconds", 0.0)
@@ -50,33 +60,44 @@ class Loop(Generic[C, L]):
             self._initial_score = job.score(learner)
             if trained:
                 self._save()
-        resume = f"go on with rlnn resume {shlex.quote(str(path))}"
         try:
             with stopping_gently(learner.stop) as signals:
                 self._learn()
                 self._save()
-        except (DivergedError, WorkerError) as error:
-            kept = self._folder.checkpoints()
-            last = f"The last good checkpoint is {kept[-1]}" if kept else "Nothing was saved yet"
-            raise type(error)(f"{error}. {last}") from error
-        except RewardError as error:  # It comes before an update, so the weights are sound.
+        except (DivergedError, WorkerError, RunFolderError) as error:
+            raise type(error)(f"{error}. {self._what_is_kept()}") from error
+        except (RewardError, _CallbackError) as error:  # Between updates, the weights are sound.
             self._save()
-            raise RewardError(f"{error}. The run is saved: mend that, and {resume}") from error
+            kind = RewardError if isinstance(error, RewardError) else ConfigError
+            raise kind(f"{error}. The run is saved: mend that, and {self._resume}") from error
+        except SystemExit:
+            self._save()
+            raise
         if signals := max(self._ranks.gather(signals)):
-            print(
-                f"rlnn: saved at {job.unit} {learner.steps}; {resume}",
-                file=TERMINAL.err,
-            )
+            print(f"rlnn: saved at {job.unit} {learner.steps}; {self._resume}", file=TERMINAL.err)
             return _KILLED_BY_SIGNAL + signals[0]
-        job.export(learner, path)
+        try:
+            job.export(learner, self._folder.path)
+        except RunFolderError as error:
+            raise RunFolderError(f"{error}. The run is saved; {self._resume}") from error
         self._summarise(job.score(learner))
         return 0
 
+    @property
+    def _resume(self) -> str:
+        return f"go on with rlnn resume {shlex.quote(str(self._folder.path))}"
+
+    def _what_is_kept(self) -> str:
+        try:
+            kept = self._folder.checkpoints()
+        except (RunFolderError, OSError):
+            return "Its checkpoints went with it"
+        return f"The last good checkpoint is {kept[-1]}" if kept else "Nothing was saved yet"
+
     def _learn(self) -> None:
-        job, learner, path = self._job, self._learner, self._folder.path
-        writes = self._ranks.rank == 0
-        board = path / "tensorboard" if job.config.tensorboard and writes else None
-        log = Log(path / LOG if job.keeps_log() and writes else None, board, learner.steps)
+        job, learner, writes = self._job, self._learner, self._ranks.rank == 0
+        lines, board = job.keeps_log() and writes, job.config.tensorboard and writes
+        log = Log(self._folder, learner.steps, lines=lines, board=board)
         job.begin(learner)
         done = min(learner.steps, job.total)
         bar = tqdm(
@@ -90,14 +111,15 @@ class Loop(Generic[C, L]):
 
         def on_record(_: object, record: Record) -> None:
             self._seconds += time.perf_counter() - self._clock
-            for callback in self._callbacks:
-                callback(learner, record)
+            failure = self._call_back(record)
             before, self._logged_steps = self._logged_steps, learner.steps
             lines, caption = job.logged(learner, record, before)
             for line in lines:
                 log.write({**line, "seconds": round(self._seconds, 3)})
             bar.set_postfix_str(caption, refresh=False)
             bar.update(min(learner.steps, job.total) - bar.n)
+            if failure:
+                raise _CallbackError(failure)
             if job.checkpoint_due(learner, before):
                 self._save()
             self._clock = time.perf_counter()
@@ -105,6 +127,19 @@ class Loop(Generic[C, L]):
         with closing(log), bar:
             self._clock = time.perf_counter()
             job.learn(learner, [on_record])
+
+    def _call_back(self, record: Record) -> str | None:
+        """What went wrong on any rank, so that all save together."""
+        failure = None
+        for name, callback in zip(self._job.config.callbacks, self._callbacks, strict=True):
+            try:
+                callback(self._learner, record)
+            except Exception as error:
+                frames = traceback.extract_tb(error.__traceback__)
+                own = frames[min(1, len(frames) - 1)]
+                failure = f"callback {name} raised {error!r} at {own.filename}, line {own.lineno}"
+                break
+        return next(filter(None, self._ranks.gather(failure)), None) if self._callbacks else None
 
     def _save(self) -> None:
         """The folder takes on a resume's settings only now that they have trained without fault."""
@@ -120,6 +155,8 @@ class Loop(Generic[C, L]):
                 (folder.path / SUMMARY).unlink(missing_ok=True)
                 folder.prune(job.config.keep_checkpoints)
             folder.save(CONFIG, job.resolved())
+            if self._trusted:
+                trust.sign(folder)
 
         self._ranks.first(tidy)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -17,6 +18,7 @@ from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import ArgumentValueError, RunFolderError, suggestion
 from rlnn_core.runs.log import read_log
 from rlnn_core.runs.run_folder import LOG, RunFolder
+from rlnn_core.runs.terminal import printable
 from rlnn_core.storage.files import replace_file
 
 _USUAL_METRICS = ("recent_return", "reward_mean")
@@ -34,6 +36,7 @@ class _Curve(NamedTuple):
     values: HostArray
 
 
+@rc_context({"text.parse_math": False})  # A `$` in a setting is text.
 def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
     """A panel for each algorithm and task. Runs that differ only in seed share one curve."""
     if (kind := out.suffix[1:].lower()) not in _FORMATS:
@@ -48,7 +51,8 @@ def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
     columns, rows = min(len(panels), _COLUMNS), math.ceil(len(panels) / _COLUMNS)
     figure = Figure(figsize=(5.5 * columns, 3.6 * rows), layout="constrained")
     for place, ((title, name), curves) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, title=title, xlabel="steps", ylabel=name)
+        labels = {"title": printable(title), "xlabel": "steps", "ylabel": printable(name)}
+        axes = figure.add_subplot(rows, columns, place, **labels)
         _draw(axes, curves)
     replace_file(out, lambda partial: figure.savefig(partial, format=kind, dpi=110))
 
@@ -79,7 +83,9 @@ def _draw(axes: Axes, curves: Sequence[_Curve]) -> None:
         label = ", ".join(words[:_LABEL_SETTINGS]) or str(group[0].settings["backend"])
         label += f" ({len(group)} runs)" * (len(group) > 1)
         marker = "o" if len(steps) == 1 else ""
-        (line,) = axes.plot(steps, np.nanmedian(table, axis=0), label=label, marker=marker)
+        (line,) = axes.plot(
+            steps, np.nanmedian(table, axis=0), label=printable(label), marker=marker
+        )
         low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
         axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.grid(alpha=0.3)

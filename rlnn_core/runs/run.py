@@ -11,7 +11,7 @@ from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import CheckpointError, ConfigError, require_extra
 from rlnn_core.learner import Callback, Record
 from rlnn_core.ranks import is_follower, launcher
-from rlnn_core.runs import hardware
+from rlnn_core.runs import hardware, trust
 from rlnn_core.runs.algorithms import ALGORITHMS
 from rlnn_core.runs.job import C, Job, L, RunLearner
 from rlnn_core.runs.loop import Loop
@@ -33,11 +33,15 @@ def train(algorithm: str, config: RunConfig, out: Path | None) -> int:
         name = f"{algorithm}-{job.task}"
         folder = learner.runtime.ranks.first(lambda: RunFolder.create(out, name, job.resolved()))
         with _locked(folder):
+            learner.runtime.ranks.first(lambda: trust.sign(folder))
             return Loop(job, learner, folder, callbacks, {}).run()
 
 
-def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
+def resume(
+    folder: RunFolder, algorithm: str, config: RunConfig, *, trust_code: bool = False
+) -> int:
     """Go on from the latest checkpoint, or from the start if the run never reached one."""
+    trusted = trust_code or trust.admit(folder, config, training=True)
     with _locked(folder):
         latest = _latest(folder)
         if latest is None and (folder.path / SUMMARY).exists():
@@ -55,10 +59,20 @@ def resume(folder: RunFolder, algorithm: str, config: RunConfig) -> int:
                 raise ConfigError(
                     f"--steps is the new total, and {folder.path} already has {learner.steps}"
                 )
-            return Loop(job, learner, folder, callbacks, notes).run()
+            if job.total <= learner.steps:
+                _log.warning(
+                    "%s already has %d %ss, and its settings ask for no more, so nothing is "
+                    "trained; --steps sets a higher total",
+                    *(folder.path, learner.steps, job.unit),
+                )
+            return Loop(job, learner, folder, callbacks, notes, trusted=trusted).run()
 
 
-def evaluate(folder: RunFolder, algorithm: str, config: RunConfig) -> None:
+def evaluate(
+    folder: RunFolder, algorithm: str, config: RunConfig, *, trust_code: bool = False
+) -> None:
+    if not trust_code:
+        trust.admit(folder, config, training=False)
     latest, job = _latest(folder), _job(algorithm, config)
     for name in job.splitting:
         if getattr(config, name) != getattr(folder.config()[1], name):
@@ -102,6 +116,7 @@ def _build(job: Job[C, L], *, training: bool = True) -> L:
     engine, device = hardware.choose(job.config.backend, job.config.device)
     job.config = replace(job.config, backend=engine.name, device=device)
     learner = job.build(engine, device, training=training)
+    learner._in_a_run = True
     if training and (advice := learner.runtime.advice()):
         _log.warning(advice)
     return learner
@@ -123,7 +138,11 @@ def _load(learner: RunLearner, folder: RunFolder, *, replay: bool) -> Record:
     try:
         return dict(learner.load(found[-1], replay=replay))
     except CheckpointError as error:
-        raise _with_way_out(error, found) from error
+        try:
+            open_checkpoint(found[-1]).require_whole()
+        except CheckpointError:
+            raise _with_way_out(error, found) from error
+        raise  # The checkpoint is sound, and the settings do not fit it.
 
 
 def _with_way_out(error: CheckpointError, found: list[Path]) -> CheckpointError:

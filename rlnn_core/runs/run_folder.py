@@ -1,5 +1,7 @@
 """The folder that a run writes, and that no other run may."""
 
+import logging
+import os
 import re
 import shutil
 import sys
@@ -19,11 +21,25 @@ from rlnn_core.storage.files import as_json, read_versioned, replace_json, writi
 FORMAT_VERSION = 1
 CONFIG, LOG, SUMMARY = "config.resolved.json", "training_log.jsonl", "summary.json"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+_log = logging.getLogger("rlnn")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._path = path
+        self._held: int | None = None
+        """While it is locked, the folder's descriptor."""
+
+    @property
+    def path(self) -> Path:
+        """Where the folder is now. If a live one is renamed, another run may take its old name."""
+        if self._held is not None and not _is_at(self._held, self._path):
+            found = _path_of(self._held)
+            if found is None or not _is_at(self._held, found):
+                raise RunFolderError(f"{self._path} was deleted or replaced while it was training")
+            _log.warning("%s is now %s, and the run goes on there", self._path, found)
+            self._path = found
+        return self._path
 
     @classmethod
     def create(cls, out: Path | None, name: str, config: Mapping[str, object]) -> "RunFolder":
@@ -90,7 +106,12 @@ class RunFolder:
                 raise RunFolderError(f"another process is training in {self.path}") from None
             except OSError:
                 pass  # Some network file systems have no locks.
-            yield
+            self._held = os.open(self._path, os.O_RDONLY)
+            try:
+                yield
+            finally:
+                os.close(self._held)
+                self._held = None
 
     def _checkpoint_folders(self) -> list[Path]:
         matches = {path: _CHECKPOINT.fullmatch(path.name) for path in self.path.iterdir()}
@@ -114,7 +135,28 @@ def _claim(path: Path, config: Mapping[str, object]) -> bool:
                 file.write(as_json(_versioned(config)))
         except FileExistsError:
             return False
+        except OSError:  # Half a config would make the folder neither unused nor a run.
+            (path / CONFIG).unlink(missing_ok=True)
+            raise
     return True
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False
+
+
+def _path_of(descriptor: int) -> Path | None:
+    with suppress(OSError):
+        if sys.platform == "darwin":
+            import fcntl
+
+            name = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))
+            return Path(os.fsdecode(name.partition(b"\0")[0]))
+        return Path(f"/proc/self/fd/{descriptor}").readlink()
+    return None
 
 
 def _versioned(content: Mapping[str, object]) -> dict[str, object]:

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C, or a scheduler's SIGTERM, into a request to stop at the next safe point."""
+"""Turning Ctrl-C, SIGTERM or a closed terminal into a request to stop at the next safe point."""
 
 import os
 import signal
@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 
 _STDERR = 2
+_HANG_UP: signal.Signals | None = getattr(signal, "SIGHUP", None)
 
 
 @contextmanager
@@ -23,13 +24,18 @@ def stopping_gently(stop: Callable[[], None]) -> Iterator[list[int]]:
     def on_signal(number: int, frame: object) -> None:
         caught.append(number)
         restore()
+        if _HANG_UP in usual:  # A closing terminal and its shell each send one.
+            signal.signal(_HANG_UP, signal.SIG_IGN)
         stop()
         # Unbuffered, since this may have cut into a print.
         with suppress(OSError):
             os.write(_STDERR, b"\nrlnn: saving after this step; interrupt again to quit at once\n")
 
     if threading.current_thread() is threading.main_thread():
-        usual = {n: signal.signal(n, on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
+        numbers = {signal.SIGINT, signal.SIGTERM}
+        if _HANG_UP is not None and signal.getsignal(_HANG_UP) != signal.SIG_IGN:  # As by nohup.
+            numbers.add(_HANG_UP)
+        usual = {number: signal.signal(number, on_signal) for number in numbers}
     try:
         yield caught
     finally:

@@ -42,6 +42,12 @@ class Checkpoint:
 
     def state(self, *, without: str = "\0") -> State:
         """Everything stored, but for the names that start with `without`."""
+        path = self.require_whole()
+        values = {name: x for name, x in self._values.items() if not name.startswith(without)}
+        return {**values, **read_tensors(path, lambda name: not name.startswith(without))}
+
+    def require_whole(self) -> Path:
+        """The file of arrays, if it is the one that was saved."""
         path = self.folder / self._arrays["file"]
         try:
             size = path.stat().st_size
@@ -51,8 +57,7 @@ class Checkpoint:
         if not whole:
             fault = "cut short" if size < self._arrays["bytes"] else "damaged"
             raise CheckpointError(f"{path} is {fault}: it is not the file that was saved")
-        values = {name: x for name, x in self._values.items() if not name.startswith(without)}
-        return {**values, **read_tensors(path, lambda name: not name.startswith(without))}
+        return path
 
 
 def write_checkpoint(location: Location, about: Mapping[str, object], state: State) -> None:

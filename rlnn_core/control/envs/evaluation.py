@@ -1,19 +1,23 @@
 """Scoring a policy on fresh episodes."""
 
+import logging
 import math
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import SupportsFloat
 
+import gymnasium as gym
 import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.control.envs.making import EnvSource, make_envs, time_limit
+from rlnn_core.control.envs.vector import Env
 from rlnn_core.errors import DivergedError, EnvError
 
 _COPIES = 10
 _UNLIMITED_EPISODE_STEPS = 10_000
+_log = logging.getLogger("rlnn")
 
 
 def mean_return(
@@ -23,6 +27,7 @@ def mean_return(
     returns = np.zeros(episodes)
     with ExitStack() as stack:
         envs = [stack.enter_context(env) for env in make_envs(source, min(episodes, _COPIES))]
+        _warn_of_running_statistics(envs[0])
         # A greedy policy can circle for ever where nothing sets a time limit.
         limit = time_limit(envs[0]) or _UNLIMITED_EPISODE_STEPS
         for first in range(0, episodes, len(envs)):
@@ -48,6 +53,23 @@ def mean_return(
     if not math.isfinite(score):
         raise DivergedError("the environment gave a non-finite reward in evaluation")
     return score
+
+
+def _warn_of_running_statistics(env: Env) -> None:
+    """A fresh copy's statistics are not those of training, which no checkpoint holds either."""
+    while isinstance(env, gym.Wrapper):
+        if isinstance(env, gym.wrappers.NormalizeObservation) and env.update_running_mean:
+            _log.warning(
+                "the environment's NormalizeObservation starts afresh in evaluation, so the policy "
+                "sees other inputs than in training and the score is too low; drop that wrapper, "
+                "and for PPO set normalize_observations=true"
+            )
+        if isinstance(env, gym.wrappers.NormalizeReward):
+            _log.warning(
+                "the environment's NormalizeReward makes this score a normalised return, and not "
+                "the true one; drop that wrapper, as PPO's scale_rewards does the same"
+            )
+        env = env.env
 
 
 def _number(reward: SupportsFloat) -> float:

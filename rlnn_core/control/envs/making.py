@@ -7,12 +7,16 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from rlnn_core.control.envs.vector import Env, SyncEnvs, Vector
-from rlnn_core.errors import ArgumentTypeError, EnvError
+from rlnn_core.errors import ArgumentTypeError, ConfigError, EnvError
 
 EnvSource: TypeAlias = str | Callable[[], Env]
 """A Gymnasium id, or a function that makes one environment."""
 
 AnyEnv: TypeAlias = EnvSource | Env | VectorEnv[Any, Any, Any]
+
+
+MOST_COPIES = 2**16
+"""Copies are stepped one by one in Python, and making this many already takes some seconds."""
 
 
 def make_env(source: EnvSource) -> Env:
@@ -37,6 +41,11 @@ def make_env(source: EnvSource) -> Env:
 
 
 def make_envs(source: EnvSource, copies: int) -> list[Env]:
+    if copies > MOST_COPIES:
+        raise ConfigError(
+            f"num_envs={copies} is over the {MOST_COPIES:,} copies that rlnn makes in one process; "
+            "lower it, or pass a vector environment of your own"
+        )
     envs = [make_env(source) for _ in range(copies)]
     if len({id(env.unwrapped) for env in envs}) < copies:
         raise EnvError("env returned the same environment twice; it must make a new one each time")

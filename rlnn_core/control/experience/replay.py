@@ -4,9 +4,9 @@ import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.control.envs.spaces import ActionDecoder, ObservationEncoder
-from rlnn_core.control.experience.memory_limit import require_room
 from rlnn_core.control.experience.rollout import Rollout, Transitions
 from rlnn_core.maths.returns import n_step_returns
+from rlnn_core.memory_limit import require_room
 from rlnn_core.storage.state import State
 
 _NONE = -1

@@ -1,6 +1,8 @@
 """The modules that a learner trains: rlnn's own, made to fit the spaces, or else the user's."""
 
+import math
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -9,6 +11,7 @@ from rlnn_core.arrays import Array
 from rlnn_core.config.control import EnvLearnerConfig
 from rlnn_core.control.envs.spaces import ObservationEncoder
 from rlnn_core.errors import ArgumentValueError, EnvError, RlnnError, ShapeError
+from rlnn_core.memory_limit import require_room_to_train
 from rlnn_core.nn.cnn import CNN, SMALLEST_SIDE, Stem
 from rlnn_core.nn.mlp import MLP
 from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
@@ -52,7 +55,9 @@ class Modules:
             return given
         stem = Stem.fitting(self._shape) if len(self._shape) == 3 else None
         inputs = (self._shape[0] if stem is None else stem.features) + extra_inputs
-        layers = MLP((inputs, *self._config.hidden, outputs), self._config.activation, gain)
+        sizes = (inputs, *self._config.hidden, outputs)
+        require_room_to_train(sum(map(math.prod, pairwise(sizes))), f"hidden={self._config.hidden}")
+        layers = MLP(sizes, self._config.activation, gain)
         body = layers if stem is None else CNN(stem, layers)
         definition = body if head is None else head(body)
         return self._runtime.module(definition, definition.init(self._rng))

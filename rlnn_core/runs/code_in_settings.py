@@ -1,0 +1,67 @@
+"""The code that a run's settings name, and where it lies. Nothing here imports it."""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from dataclasses import fields
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import NamedTuple
+
+from rlnn_core.config.settings import Settings
+
+_NAME_CODE = ("env", "callbacks", "rewards", "listeners", "unfreeze_epoch")
+
+
+class Reference(NamedTuple):
+    setting: str
+    text: str
+    """`module:name` or `file.py:name`."""
+
+    @property
+    def source(self) -> str:
+        return (
+            self.text.partition(":")[0] if self.setting == "env" else self.text.rpartition(":")[0]
+        )
+
+    @property
+    def is_file(self) -> bool:
+        return self.setting != "env" and self.source.endswith(".py")
+
+    def places(self) -> list[Path]:
+        """The file, or each package and module on the way to it."""
+        if self.is_file:
+            return [Path(self.source)]
+        found: list[str] = []
+        search = [*sys.path, os.getcwd()]
+        for part in self.source.split("."):
+            if (spec := PathFinder.find_spec(part, search)) is None:
+                break
+            search = list(spec.submodule_search_locations or ())
+            found += [spec.origin] if spec.origin else search
+        return list(map(Path, found))
+
+    def is_installed(self) -> bool:
+        homes = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+        return self.source.partition(".")[0] in sys.stdlib_module_names or any(
+            {"site-packages", "dist-packages"} & set(place.resolve().parts)
+            or any(lies_in(place, home) for home in homes)
+            for place in self.places()
+        )
+
+
+def references(settings: Settings) -> Iterator[Reference]:
+    for setting in fields(settings):
+        value = getattr(settings, setting.name)
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Settings):
+                yield from references(item)
+            elif setting.name in _NAME_CODE and isinstance(item, str) and ":" in item:
+                yield Reference(setting.name, item)
+
+
+def lies_in(path: Path, folder: Path) -> bool:
+    """By its real place, or because a link in `folder` leads to it."""
+    home, whole = folder.resolve(), path.absolute()
+    return any(step.resolve().is_relative_to(home) for step in (whole, *whole.parents))
