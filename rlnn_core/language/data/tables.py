@@ -29,20 +29,41 @@ class Row(NamedTuple):
     """Under names that `plain_name` has made alike."""
 
 
+class Table(NamedTuple):
+    rows: list[Row]
+    spellings: dict[str, str]
+    """The source's own spelling of each column that any row has."""
+    from_arrow: bool
+    """If so, a None inside a cell may stand for a field that was never there."""
+
+
 def plain_name(column: object) -> str:
     return re.sub(r"[\s-]+", "_", str(column).strip().lower())
 
 
 def rows_of(source: Source, name: str, landmarks: Collection[str]) -> list[Row]:
+    return read_table(source, name, landmarks).rows
+
+
+def read_table(source: Source, name: str, landmarks: Collection[str]) -> Table:
     """Errors call rows that are not from a file `name`."""
     if isinstance(source, str | PathLike):
-        return read_rows(Path(source).expanduser(), landmarks)
-    if not (rows := [named_row(f"{name}, row {n}", row) for n, row in enumerate(source, 1)]):
+        return _read_file(Path(source).expanduser(), landmarks)
+    return _table(((f"{name}, row {n}", row) for n, row in enumerate(source, 1)), name, False)
+
+
+def _table(found: Iterable[tuple[str, Any]], name: str, from_arrow: bool) -> Table:
+    table = Table([], {}, from_arrow)
+    for place, fields in found:
+        table.rows.append(named_row(place, fields))
+        for column in fields:
+            table.spellings.setdefault(plain_name(column), str(column))
+    if not table.rows:
         raise DataError(f"{name} has no rows")
-    return rows
+    return table
 
 
-def read_rows(path: Path, landmarks: Collection[str]) -> list[Row]:
+def _read_file(path: Path, landmarks: Collection[str]) -> Table:
     """A CSV's header is the first line with a column among `landmarks`."""
     try:
         size = path.stat().st_size
@@ -60,9 +81,7 @@ def read_rows(path: Path, landmarks: Collection[str]) -> list[Row]:
         raise DataError(f"{path} is not a Parquet file")
     else:
         found = _of_csv(path, text, landmarks)
-    if not (rows := [named_row(place, fields) for place, fields in found]):
-        raise DataError(f"{path} has no rows")
-    return rows
+    return _table(found, str(path), is_parquet)
 
 
 def named_row(place: str, fields: object) -> Row:
