@@ -9,7 +9,8 @@ from typing import NamedTuple
 from rlnn_core.arguments import checks
 from rlnn_core.errors import DataError
 from rlnn_core.language.data.examples import report
-from rlnn_core.language.data.tables import Row, Source, named_row, rows_of
+from rlnn_core.language.data.rows import Landmarks
+from rlnn_core.language.data.tables import Row, Source, named_row, read_table
 from rlnn_core.memory_rl.protocols import TurnTokenizer
 
 _FIELDS = ("query", "answer", "interactions")
@@ -35,7 +36,8 @@ Dialogue = tuple[Turn, ...]
 
 
 def read_conversations(source: Source, name: str) -> list[Conversation]:
-    return [_conversation(row) for row in rows_of(source, name, _FIELDS)]
+    table = read_table(source, name, Landmarks(_FIELDS[:1], _FIELDS[1:]))
+    return [_conversation(row) for row in table.rows]
 
 
 def openings_to_hold_out(

@@ -3,30 +3,24 @@
 import hashlib
 import json
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from rlnn_core.errors import DataError, suggestion
-from rlnn_core.language.data import messages
+import numpy as np
+
+from rlnn_core.errors import DataError
+from rlnn_core.language.data import columns, messages
+from rlnn_core.language.data.answers import answer_in, is_compound
+from rlnn_core.language.data.columns import CONTINUE, SYSTEM_COLUMNS
 from rlnn_core.language.data.endings import begun_replies
 from rlnn_core.language.data.messages import TEMPLATE_COLUMNS, Message
-from rlnn_core.language.data.tables import Row, Source, Table, plain_name, read_table
+from rlnn_core.language.data.splits import Split
+from rlnn_core.language.data.tables import Row, Source, Table, read_table
 
 Prompt: TypeAlias = str | list[Message]
 """Plain text, or chat messages. A last one from the assistant is a reply begun for the model."""
 
-PROMPT_COLUMNS = (
-    *("prompt", "messages", "question", "problem", "query", "instruction"),
-    *("conversation", "conversations", "input", "text"),
-)
-ANSWER_COLUMNS = (
-    *("answer", "ground_truth", "final_answer", "reward_model", "solution", "target"),
-    *("label", "output", "response", "completion", "reference"),
-)
-CONTINUE = "continue_final_message"
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_LIKELY_CONTEXT = ("system", "system_prompt", "context", "passage", "choices", "options")
 _PLACES_SHOWN = 3
 _log = logging.getLogger("rlnn")
 
@@ -41,6 +35,8 @@ class Example(NamedTuple):
     """The file's own spelling of each name in `columns`."""
     known_key: str | None = None
     """`key`, worked out once for all the copies of a prompt."""
+    has_compound_answer: bool = False
+    """Its answer is a table, a list or a tool call, which only a reward function can check."""
 
     @property
     def template_arguments(self) -> dict[str, Any]:
@@ -59,21 +55,14 @@ class Example(NamedTuple):
 
 
 def read_examples(
-    source: Source, name: str, prompt_column: str | None, answer_column: str | None
+    source: Source | Split, name: str, prompt_column: str | None, answer_column: str | None
 ) -> list[Example]:
-    chosen = [plain_name(column) for column in (prompt_column, answer_column) if column]
-    table = read_table(source, name, {*chosen, *PROMPT_COLUMNS, *ANSWER_COLUMNS})
-    rows = table.rows
-    prompts = _column(table, "prompt_column", prompt_column, PROMPT_COLUMNS)
-    answers = _column(table, "answer_column", answer_column, ANSWER_COLUMNS)
-    if prompts is None:
-        raise DataError(
-            f"{rows[0].place}: no column of prompts among {', '.join(rows[0].fields):.200}; "
-            f"name one {', '.join(PROMPT_COLUMNS[:3])} or set prompt_column"
-        )
-    if left_out := [name for name in _LIKELY_CONTEXT if name in rows[0].fields and name != prompts]:
-        _log.warning("the prompt is the column %s alone, without %s", prompts, ", ".join(left_out))
-    return _with_endings_settled([_example(table, row, prompts, answers) for row in rows])
+    table = read_table(source, name, columns.landmarks(prompt_column, answer_column))
+    chosen = columns.choose(table, prompt_column, answer_column)
+    maker = _Maker(table, chosen)
+    examples = [maker.example(row) for row in table.rows]
+    columns.report_unused(table, chosen)
+    return _with_endings_settled(examples)
 
 
 class Placed(Protocol):
@@ -90,45 +79,88 @@ def report(examples: Sequence[Placed], what: str) -> None:
         _log.warning("%d %s (%s%s)", len(examples), what, places, more)
 
 
-def _key(prompt: Prompt, columns: Mapping[str, object]) -> str:
-    arguments = messages.template_arguments(columns)
+def _key(prompt: Prompt, fields: Mapping[str, object]) -> str:
+    arguments = messages.template_arguments(fields)
     whole = {"prompt": prompt, **arguments} if arguments else prompt
     return json.dumps(whole, sort_keys=True, default=lambda x: getattr(x, "__name__", str(x)))
 
 
-def _column(table: Table, setting: str, chosen: str | None, usual: Sequence[str]) -> str | None:
-    if not chosen:
-        return next((name for name in usual if name in table.spellings), None)
-    if (name := plain_name(chosen)) not in table.spellings:
-        hint = suggestion(name, table.spellings)
-        place = table.rows[0].place
-        raise DataError(f"{place}: {setting} is {chosen!r}, but no row has it; {hint}")
-    return name
+class _Maker:
+    """Makes each distinct prompt and answer once. A table's equal cells are the same object."""
 
+    def __init__(self, table: Table, chosen: columns.Columns) -> None:
+        self._table, self._chosen = table, chosen
+        self._arguments = [name for name in TEMPLATE_COLUMNS if name in table.spellings]
+        self._is_alpaca = chosen.prompt == ("instruction",)
+        self._read = (*chosen.prompt, *self._arguments, *["input"] * self._is_alpaca)
+        self._prompts: dict[tuple[int, ...], tuple[Prompt, str, dict[str, object], object]] = {}
+        self._answers: dict[int, tuple[str | None, bool]] = {}
 
-def _example(table: Table, row: Row, prompts: str, answers: str | None) -> Example:
-    place, fields = row
-    cleaned = messages.without_nulls if table.from_arrow else lambda x: x
-    for name in TEMPLATE_COLUMNS:
-        if name in fields:
-            fields[name] = messages.template_value(cleaned(fields[name]), place, name)
-    value, answer = cleaned(fields.get(prompts)), fields.get(answers or "")
-    prompt: Prompt | None = messages.chat_of(value, place, prompts)
-    if prompt is None:
+    def example(self, row: Row) -> Example:
+        place, fields = row
+        cells = [*map(fields.get, self._read)]
+        if (made := self._prompts.get(identity := tuple(map(id, cells)))) is None:
+            prompt = self._prompt(row)
+            arguments = {
+                name: messages.template_value(self._cell(row, name), place, name)
+                for name in self._arguments
+            }
+            # The cells are kept, or their ids could pass to other objects.
+            made = self._prompts[identity] = prompt, _key(prompt, arguments), arguments, cells
+        prompt, key, arguments, _ = made
+        for name in arguments.keys() & fields.keys() if arguments else ():
+            fields[name] = arguments[name]
+        cell = fields.get(self._chosen.answer or "")
+        if (answer := self._answers.get(id(cell))) is None:
+            answer = answer_in(cell), is_compound(cell)
+            if isinstance(cell, str | list | dict):
+                self._answers[id(cell)] = answer
+        return Example(prompt, answer[0], fields, place, self._table.spellings, key, answer[1])
+
+    def _cell(self, row: Row, name: str) -> object:
+        cell = row.fields.get(name)
+        if isinstance(cell, np.ndarray):  # As pandas holds a list.
+            cell = cell.tolist()
+        return messages.without_nulls(cell) if self._table.from_arrow else cell
+
+    def _prompt(self, row: Row) -> Prompt:
+        names, place = self._chosen.prompt, row.place
+        if len(names) > 1:
+            return self._joined(row)
+        value = self._cell(row, names[0])
+        if chat := messages.chat_of(value, place, names[0]):
+            if len(chat) == 1 and _reply(chat):
+                raise DataError(f"{place}: {names[0]} has only the assistant's message")
+            return chat
         if not (isinstance(value, str) and value.strip()):
             raise DataError(
-                f"{place}: {prompts} must be text or a list of messages, got {value!r:.60}"
+                f"{place}: {names[0]} must be text or a list of messages, got {value!r:.60}"
             )
-        prompt = messages.require_encodable(value, place)
-        if prompts == "instruction" and fields.get("input"):
-            prompt = f"{prompt}\n\n{fields['input']}"
-    elif len(prompt) == 1 and _reply(prompt):
-        raise DataError(f"{place}: {prompts} has only the assistant's message")
-    if isinstance(answer, dict):  # As verl's files hold it.
-        answer = answer.get("ground_truth")
-    missing = isinstance(answer, list | None) or (isinstance(answer, float) and math.isnan(answer))
-    text = "" if missing else str(answer).strip()
-    return Example(prompt, text or None, fields, place, table.spellings)
+        if self._is_alpaca and (more := row.fields.get("input")) and more == more:  # Not NaN.
+            value = f"{value}\n\n{more}"
+        return messages.require_encodable(value, place)
+
+    def _joined(self, row: Row) -> Prompt:
+        """Texts become paragraphs of one message, and a system column its own message."""
+        chat: list[Message] = []
+        paragraphs, is_chat = [], False
+        for name in self._chosen.prompt:
+            if columns.is_empty(cell := self._cell(row, name)):
+                continue
+            text = messages.require_encodable(columns.as_text(cell), row.place)
+            if name in SYSTEM_COLUMNS:
+                chat.append({"role": "system", "content": text})
+            elif messages.is_chat(cell):
+                chat += messages.chat_of(cell, row.place, name) or []
+                is_chat = True
+            else:
+                paragraphs.append(text)
+        if paragraphs:
+            text = "\n\n".join(paragraphs)
+            return [*chat, {"role": "user", "content": text}] if chat else text
+        if not is_chat or (len(chat) == 1 and _reply(chat)):
+            raise DataError(f"{row.place}: {'+'.join(self._chosen.prompt)} holds no prompt")
+        return chat
 
 
 def _reply(prompt: Prompt) -> Message | None:
@@ -166,7 +198,10 @@ def _with_endings_settled(examples: list[Example]) -> list[Example]:
             shortened[key] = example.prompt[:-1], _key(example.prompt[:-1], example.columns)
         prompt, key = shortened[key]
         answer = example.answer or messages.text_of(reply).strip() or None
-        examples[index] = example._replace(prompt=prompt, answer=answer, known_key=key)
+        compound = example.has_compound_answer or (not answer and "tool_calls" in reply)
+        examples[index] = example._replace(
+            prompt=prompt, answer=answer, known_key=key, has_compound_answer=compound
+        )
         (solutions if example.answer else answers).append(examples[index])
     ends = "chats end with the assistant's message, which is"
     report(answers, f"{ends} taken off and is the answer")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from rlnn_core.errors import DataError
-from rlnn_core.language.data.tables import plain_name
+from rlnn_core.language.data.rows import plain_name
 
 Message: TypeAlias = dict[str, Any]
 """A `role`, a `content` that is text or a list of text parts, and any other fields."""
@@ -39,10 +39,17 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(x) for x in value] if isinstance(value, list) else value
 
 
+def is_chat(value: object) -> bool:
+    """Whether `value` starts as a list of messages, which may be written as text."""
+    if isinstance(value, str):
+        return bool(_CHAT_AS_TEXT.match(value) and _HAS_ROLE.search(value))
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and not {"role", "from"}.isdisjoint(map(plain_name, first))
+
+
 def chat_of(value: object, where: str, column: str) -> list[Message] | None:
-    """None if `value` is not a list of messages, nor one written as text."""
-    is_text = isinstance(value, str) and _CHAT_AS_TEXT.match(value) and _HAS_ROLE.search(value)
-    if is_text and not isinstance(value := parsed(str(value)), list):
+    """None if `value` is neither a list nor a chat written as text."""
+    if isinstance(value, str) and is_chat(value) and not isinstance(value := parsed(value), list):
         raise DataError(f"{where}: {column} starts as a list of messages, but is not one")
     if not (isinstance(value, list | tuple) and value):
         return None

@@ -1,0 +1,90 @@
+"""Rows of a Parquet file or a `Dataset`, a batch at a time."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from rlnn_core.errors import DataError, require_extra
+from rlnn_core.language.data.rows import (
+    MAX_ROW_CHARACTERS,
+    Found,
+    numbered,
+    require_row_size,
+    require_size,
+)
+
+_Mend: TypeAlias = Callable[[Any], Any]
+_BATCH = 512
+
+
+def of_parquet(file: IO[bytes], path: Path) -> Found:
+    require_extra("llm", "pyarrow")
+    from pyarrow import ArrowException, parquet
+
+    try:
+        reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        groups = (reader.metadata.row_group(i) for i in range(reader.num_row_groups))
+        require_size(path, sum(x.total_byte_size for x in groups), reader.metadata.num_rows)
+        # The sizes on record count a repeated value once. Arrow alone measures them quickly.
+        size = 0
+        for batch in reader.iter_batches(_BATCH, use_threads=False):
+            require_size(path, size := size + batch.nbytes)
+        yield from _of_batches(reader.iter_batches(_BATCH, use_threads=False), str(path))
+    except (ArrowException, OSError, json.JSONDecodeError) as error:
+        raise DataError(f"{path} is cut short or damaged: {error}") from error
+
+
+def of_dataset(dataset: Any, name: str) -> Found:
+    if dataset.format["type"] == "custom":  # Its transform runs as it is read.
+        return numbered(name, dataset)
+    require_size(name, rows=len(dataset))
+    shown = dataset.with_format(
+        "arrow", dataset.format["columns"], dataset.format["output_all_columns"]
+    )
+    return _of_batches(shown.iter(_BATCH), name)
+
+
+def _of_batches(batches: Iterable[Any], name: str) -> Found:
+    done = size = 0
+    for batch in batches:
+        require_size(name, size := size + batch.nbytes)
+        columns = [_values(column) for column in batch.columns]
+        names, is_large = batch.schema.names, batch.nbytes > MAX_ROW_CHARACTERS
+        for index, cells in enumerate(zip(*columns, strict=True)):
+            place, row = f"{name}, row {done + index + 1}", dict(zip(names, cells, strict=True))
+            if is_large and batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
+                require_row_size(place, len(str(row)))
+            yield place, row
+        done += len(batch)
+
+
+def _values(column: Any) -> Iterator[object]:
+    mend = _mender(column.type)
+    return iter(column.to_pylist()) if mend is None else map(mend, column.to_pylist())
+
+
+def _mender(kind: Any) -> _Mend | None:
+    """What turns Arrow's values of this type into those that were written. None if they are."""
+    mend = _mender_of_values(kind)
+    return mend and (lambda value: None if value is None else mend(value))
+
+
+def _mender_of_values(kind: Any) -> _Mend | None:
+    from pyarrow import types
+
+    if types.is_float32(kind) or types.is_float16(kind):
+        # Widened as it stands, a float32 0.1 is 0.10000000149011612.
+        narrow = np.float32 if types.is_float32(kind) else np.float16
+        return lambda value: float(value if value.is_integer() else str(narrow(value)))
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads
+    if types.is_struct(kind):
+        if not (fields := {x.name: mend for x in kind if (mend := _mender(x.type))}):
+            return None
+        return lambda value: value | {name: mend(value[name]) for name, mend in fields.items()}
+    if hasattr(kind, "value_field") and (item := _mender(kind.value_type)):
+        return lambda value: [item(x) for x in value]
+    return None
