@@ -1,33 +1,28 @@
 """From rows to prompts and answers."""
 
-import ast
+import hashlib
 import json
 import logging
-import math
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from rlnn_core.errors import DataError, suggestion
-from rlnn_core.language.data.tables import Row, Source, plain_name, rows_of
+import numpy as np
 
-Prompt: TypeAlias = str | list[dict[str, str]]
-"""Plain text, or chat messages with a `role` and a `content`."""
+from rlnn_core.errors import DataError
+from rlnn_core.language.data import columns, messages
+from rlnn_core.language.data.answers import answer_in, is_compound
+from rlnn_core.language.data.columns import CONTINUE, SYSTEM_COLUMNS
+from rlnn_core.language.data.endings import begun_replies
+from rlnn_core.language.data.messages import TEMPLATE_COLUMNS, Message
+from rlnn_core.language.data.splits import Split
+from rlnn_core.language.data.tables import Row, Source, Table, read_table
 
-PROMPT_COLUMNS = (
-    *("prompt", "messages", "question", "problem", "query", "instruction"),
-    *("conversation", "conversations", "input", "text"),
-)
-ANSWER_COLUMNS = (
-    *("answer", "ground_truth", "final_answer", "reward_model", "solution", "target"),
-    *("label", "output", "response", "completion", "reference"),
-)
-_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']""", re.IGNORECASE)
-_LIKELY_CONTEXT = ("system", "system_prompt", "context", "passage", "choices", "options")
+Prompt: TypeAlias = str | list[Message]
+"""Plain text, or chat messages. A last one from the assistant is a reply begun for the model."""
+
+_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _PLACES_SHOWN = 3
 _log = logging.getLogger("rlnn")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Example(NamedTuple):
@@ -36,37 +31,38 @@ class Example(NamedTuple):
     columns: dict[str, object]
     """The whole row, for reward functions."""
     place: str
+    spellings: Mapping[str, str] = {}
+    """The file's own spelling of each name in `columns`."""
+    known_key: str | None = None
+    """`key`, worked out once for all the copies of a prompt."""
+    has_compound_answer: bool = False
+    """Its answer is a table, a list or a tool call, which only a reward function can check."""
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        """The row's `tools` and `chat_template_kwargs`, where it has any."""
+        return messages.template_arguments(self.columns)
 
     @property
     def key(self) -> str:
-        """Equal for equal prompts."""
-        return json.dumps(self.prompt, sort_keys=True)
+        """Equal for equal prompts with equal template arguments."""
+        return self.known_key or _key(self.prompt, self.columns)
+
+    @property
+    def digest(self) -> str:
+        """A short hash of `key`, the same on every machine."""
+        return hashlib.sha256(self.key.encode()).hexdigest()[:16]
 
 
 def read_examples(
-    source: Source, name: str, prompt_column: str | None, answer_column: str | None
+    source: Source | Split, name: str, prompt_column: str | None, answer_column: str | None
 ) -> list[Example]:
-    chosen = [plain_name(column) for column in (prompt_column, answer_column) if column]
-    rows = rows_of(source, name, {*chosen, *PROMPT_COLUMNS, *ANSWER_COLUMNS})
-    prompts = _column(rows, "prompt_column", prompt_column, PROMPT_COLUMNS)
-    answers = _column(rows, "answer_column", answer_column, ANSWER_COLUMNS)
-    if prompts is None:
-        raise DataError(
-            f"{rows[0].place}: no column of prompts among {', '.join(rows[0].fields):.200}; "
-            f"name one {', '.join(PROMPT_COLUMNS[:3])} or set prompt_column"
-        )
-    if left_out := [name for name in _LIKELY_CONTEXT if name in rows[0].fields and name != prompts]:
-        _log.warning("the prompt is the column %s alone, without %s", prompts, ", ".join(left_out))
-    examples = [_example(row, prompts, answers) for row in rows]
-    if answers is not None:
-        pairs = zip(examples, rows, strict=True)
-        cut = [
-            x
-            for x, row in pairs
-            if isinstance(x.prompt, list) and len(x.prompt) < len(_prompt(row, prompts))
-        ]
-        report(cut, "chats end with the assistant's message, which is taken off")
-    return examples
+    table = read_table(source, name, columns.landmarks(prompt_column, answer_column))
+    chosen = columns.choose(table, prompt_column, answer_column)
+    maker = _Maker(table, chosen)
+    examples = [maker.example(row) for row in table.rows]
+    columns.report_unused(table, chosen)
+    return _with_endings_settled(examples)
 
 
 class Placed(Protocol):
@@ -83,73 +79,135 @@ def report(examples: Sequence[Placed], what: str) -> None:
         _log.warning("%d %s (%s%s)", len(examples), what, places, more)
 
 
-def _column(
-    rows: Sequence[Row], setting: str, chosen: str | None, usual: Sequence[str]
-) -> str | None:
-    present = dict.fromkeys(name for row in rows for name in row.fields)
-    if not chosen:
-        return next((name for name in usual if name in present), None)
-    if (name := plain_name(chosen)) not in present:
-        hint = suggestion(name, present)
-        raise DataError(f"{rows[0].place}: {setting} is {chosen!r}, but no row has it; {hint}")
-    return name
+def _key(prompt: Prompt, fields: Mapping[str, object]) -> str:
+    arguments = messages.template_arguments(fields)
+    whole = {"prompt": prompt, **arguments} if arguments else prompt
+    return json.dumps(whole, sort_keys=True, default=lambda x: getattr(x, "__name__", str(x)))
 
 
-def _example(row: Row, prompts: str, answers: str | None) -> Example:
-    prompt, answer = _prompt(row, prompts), row.fields.get(answers or "")
-    if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-        *prompt, reply = prompt
-        answer = reply["content"] if answer is None else answer
-        if not prompt:
-            raise DataError(f"{row.place}: {prompts} has only the assistant's message")
-    elif prompts == "instruction" and isinstance(prompt, str) and row.fields.get("input"):
-        prompt = f"{prompt}\n\n{row.fields['input']}"
-    if isinstance(answer, dict):  # As verl's files hold it.
-        answer = answer.get("ground_truth")
-    missing = isinstance(answer, list | None) or (isinstance(answer, float) and math.isnan(answer))
-    text = "" if missing else str(answer).strip()
-    return Example(prompt, text or None, row.fields, row.place)
+class _Maker:
+    """Makes each distinct prompt and answer once. A table's equal cells are the same object."""
+
+    def __init__(self, table: Table, chosen: columns.Columns) -> None:
+        self._table, self._chosen = table, chosen
+        self._arguments = [name for name in TEMPLATE_COLUMNS if name in table.spellings]
+        self._is_alpaca = chosen.prompt == ("instruction",)
+        self._read = (*chosen.prompt, *self._arguments, *["input"] * self._is_alpaca)
+        self._prompts: dict[tuple[int, ...], tuple[Prompt, str, dict[str, object], object]] = {}
+        self._answers: dict[int, tuple[str | None, bool]] = {}
+
+    def example(self, row: Row) -> Example:
+        place, fields = row
+        cells = [*map(fields.get, self._read)]
+        if (made := self._prompts.get(identity := tuple(map(id, cells)))) is None:
+            prompt = self._prompt(row)
+            arguments = {
+                name: messages.template_value(self._cell(row, name), place, name)
+                for name in self._arguments
+            }
+            # The cells are kept, or their ids could pass to other objects.
+            made = self._prompts[identity] = prompt, _key(prompt, arguments), arguments, cells
+        prompt, key, arguments, _ = made
+        for name in arguments.keys() & fields.keys() if arguments else ():
+            fields[name] = arguments[name]
+        cell = fields.get(self._chosen.answer or "")
+        if (answer := self._answers.get(id(cell))) is None:
+            answer = answer_in(cell), is_compound(cell)
+            if isinstance(cell, str | list | dict):
+                self._answers[id(cell)] = answer
+        return Example(prompt, answer[0], fields, place, self._table.spellings, key, answer[1])
+
+    def _cell(self, row: Row, name: str) -> object:
+        cell = row.fields.get(name)
+        if isinstance(cell, np.ndarray):  # As pandas holds a list.
+            cell = cell.tolist()
+        return messages.without_nulls(cell) if self._table.from_arrow else cell
+
+    def _prompt(self, row: Row) -> Prompt:
+        names, place = self._chosen.prompt, row.place
+        if len(names) > 1:
+            return self._joined(row)
+        value = self._cell(row, names[0])
+        if chat := messages.chat_of(value, place, names[0]):
+            if len(chat) == 1 and _reply(chat):
+                raise DataError(f"{place}: {names[0]} has only the assistant's message")
+            return chat
+        if not (isinstance(value, str) and value.strip()):
+            raise DataError(
+                f"{place}: {names[0]} must be text or a list of messages, got {value!r:.60}"
+            )
+        if self._is_alpaca and (more := row.fields.get("input")) and more == more:  # Not NaN.
+            value = f"{value}\n\n{more}"
+        return messages.require_encodable(value, place)
+
+    def _joined(self, row: Row) -> Prompt:
+        """Texts become paragraphs of one message, and a system column its own message."""
+        chat: list[Message] = []
+        paragraphs, is_chat = [], False
+        for name in self._chosen.prompt:
+            if columns.is_empty(cell := self._cell(row, name)):
+                continue
+            text = messages.require_encodable(columns.as_text(cell), row.place)
+            if name in SYSTEM_COLUMNS:
+                chat.append({"role": "system", "content": text})
+            elif messages.is_chat(cell):
+                chat += messages.chat_of(cell, row.place, name) or []
+                is_chat = True
+            else:
+                paragraphs.append(text)
+        if paragraphs:
+            text = "\n\n".join(paragraphs)
+            return [*chat, {"role": "user", "content": text}] if chat else text
+        if not is_chat or (len(chat) == 1 and _reply(chat)):
+            raise DataError(f"{row.place}: {'+'.join(self._chosen.prompt)} holds no prompt")
+        return chat
 
 
-def _prompt(row: Row, column: str) -> Prompt:
-    value = row.fields.get(column)
-    if isinstance(value, str) and _CHAT_AS_TEXT.match(value):
-        value = _parsed_chat(row, column, value)
-    if isinstance(value, list) and value:
-        return [_message(row, column, message) for message in value]
-    if not (isinstance(value, str) and value.strip()):
-        raise DataError(
-            f"{row.place}: {column} must be text or a list of messages, got {value!r:.60}"
+def _reply(prompt: Prompt) -> Message | None:
+    return prompt[-1] if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" else None
+
+
+def _continues(example: Example) -> bool | None:
+    value = example.columns.get(CONTINUE)
+    if (word := str(value).strip().lower().removesuffix(".0")) in ("none", "", "nan"):
+        return None
+    if word not in _TRUTHS:
+        raise DataError(f"{example.place}: {CONTINUE} must be true or false, got {value!r:.60}")
+    return _TRUTHS[word]
+
+
+def _with_endings_settled(examples: list[Example]) -> list[Example]:
+    """Keep each last message of the assistant as a begun reply, or take it off."""
+
+    def ending(example: Example) -> tuple[str, str] | None:
+        reply = _reply(example.prompt)
+        if not (reply and example.answer) or "tool_calls" in reply:
+            return None
+        return (messages.text_of(reply), example.answer) if _continues(example) is None else None
+
+    begun = begun_replies(set(filter(None, map(ending, examples))))
+    kept, answers, solutions = [], [], []
+    shortened: dict[str, tuple[Prompt, str]] = {}
+    for index, example in enumerate(examples):
+        if (reply := _reply(example.prompt)) is None or _continues(example):
+            continue
+        if ending(example) in begun:
+            kept.append(example)
+            continue
+        if (key := example.key) not in shortened:
+            shortened[key] = example.prompt[:-1], _key(example.prompt[:-1], example.columns)
+        prompt, key = shortened[key]
+        answer = example.answer or messages.text_of(reply).strip() or None
+        compound = example.has_compound_answer or (not answer and "tool_calls" in reply)
+        examples[index] = example._replace(
+            prompt=prompt, answer=answer, known_key=key, has_compound_answer=compound
         )
-    return _encodable(row, value)
-
-
-def _parsed_chat(row: Row, column: str, text: str) -> object:
-    """A CSV holds a chat as JSON, or as Python if pandas wrote it."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return parse(re.sub(r"\}\n \{", "}, {", text.strip()))
-    raise DataError(f"{row.place}: {column} starts as a list of messages, but is not one")
-
-
-def _message(row: Row, column: str, message: object) -> dict[str, str]:
-    fields = {plain_name(k): x for k, x in message.items()} if isinstance(message, dict) else {}
-    role, content = (
-        fields.get("role", fields.get("from")),
-        fields.get("content", fields.get("value")),
+        (solutions if example.answer else answers).append(examples[index])
+    ends = "chats end with the assistant's message, which is"
+    report(answers, f"{ends} taken off and is the answer")
+    report(
+        solutions,
+        f"{ends} taken off as a finished reply; a true {CONTINUE} column keeps it",
     )
-    if not (isinstance(role, str) and isinstance(content, str)):
-        raise DataError(
-            f"{row.place}: each message of {column} needs a role and a content, as text; "
-            f"got {message!r:.80}"
-        )
-    role = role.strip().lower()
-    return {"role": _SHAREGPT_ROLES.get(role, role), "content": _encodable(row, content)}
-
-
-def _encodable(row: Row, text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise DataError(f"{row.place}: the prompt holds half of a Unicode pair") from None
-    return text
+    report(kept, f"{ends} kept for the model to continue; a false {CONTINUE} column takes it off")
+    return examples
