@@ -15,12 +15,19 @@ from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.run import RUN_SETTINGS
-from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, RlnnError, RunFolderError
+from rlnn_core.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    CheckpointError,
+    RlnnError,
+    RunFolderError,
+)
+from rlnn_core.language import provenance
 from rlnn_core.language.data.examples import Example, Prompt, read_examples
 from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.data.task import Task
-from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
+from rlnn_core.language.model.folder import find_model, is_quantized, longest_sequence, read_config
 from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
 from rlnn_core.language.prompts import require_room, tokenized
@@ -72,6 +79,8 @@ class LanguageLearner(Learner[C]):
         config = self.config
         self.runtime = start_runtime(self.engine, device, data_parallel=config.data_parallel)
         self._task = data if isinstance(data, Task) else Task.read(config, data, eval_data, rewards)
+        named = config.eval_data if data is None or isinstance(data, Task) else None
+        self._draws_held_out = eval_data is None and not named
         if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
             raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
         self._folder = (
@@ -85,7 +94,9 @@ class LanguageLearner(Learner[C]):
             )
         self.tokenizer = tokenizer
         self._tokens = tokenized(self._task.train + self._task.held_out, tokenizer, config)
+        self._base = None
         if self._folder is not None and not own_model:
+            self._base = provenance.base_fingerprint(self._folder)
             require_room(self._tokens, longest_sequence(read_config(self._folder)), config)
         self._require_room_to_sample()
         self.updates = 0
@@ -182,9 +193,18 @@ class LanguageLearner(Learner[C]):
                 shutil.rmtree(partial, ignore_errors=True)
 
     def load(self, path: Location, *, replay: bool = True) -> Notes:
+        """As for every learner. The rows that the checkpoint held out are held out again."""
+        about, config = self._opened(path).about, self.config
+        if message := provenance.changed_base(path, about, self._base):
+            if self._in_a_run or self._relies_on_base():
+                raise CheckpointError(message)
+            _log.warning("%s", message)
         notes = super().load(path, replay=replay)
-        if replay and self._opened(path).about.get("data") != self._task.fingerprint():
-            _log.warning("the data or its held-out share has changed since %s was saved", path)
+        before = provenance.held_out_before(about, config.seed, config.eval_fraction)
+        if before is not None and self._draws_held_out:
+            self._task = provenance.holding_out(self._task, before)
+        if about.get("data") != self._task.fingerprint():
+            provenance.report_changed_data(path, before, [x.digest for x in self._task.held_out])
         return notes
 
     @abstractmethod
@@ -215,7 +235,18 @@ class LanguageLearner(Learner[C]):
         return {"counters": Counters(updates=self, batch_steps=self)}
 
     def _about(self) -> dict[str, object]:
-        return {**super()._about(), "data": self._task.fingerprint()}
+        return {
+            **super()._about(),
+            "base": self._base,
+            "commit": self._folder and provenance.hub_commit(self._folder),
+            "data": self._task.fingerprint(),
+            "held_out": [x.digest for x in self._task.held_out],
+        }
+
+    def _relies_on_base(self) -> bool:
+        """Whether any of its weights outlast a load: under adapters, or as the reference."""
+        quantized = self._folder is not None and is_quantized(read_config(self._folder))
+        return bool(self.config.lora.rank or self.config.kl_coeff or quantized)
 
     def _trainer_state(self) -> TrainerState:
         return TrainerState(self.updates, self._total)

@@ -21,6 +21,11 @@ class Conversation(NamedTuple):
     """Each query with its answer. The first is given, and the rest are follow-ups."""
     place: str
 
+    @property
+    def digest(self) -> str:
+        """Equal for conversations that open alike."""
+        return hashlib.sha256(json.dumps(self.turns[0]).encode()).hexdigest()[:16]
+
 
 class Turn(NamedTuple):
     """With their markers."""

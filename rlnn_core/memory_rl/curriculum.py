@@ -1,8 +1,9 @@
 """A curriculum: every stage resolved and checked, and how far training has come through it."""
 
+import json
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, TypeAlias, cast
@@ -56,7 +57,7 @@ class Curriculum:
         self._config, self._sources = config, {**recall.datasets(), **(datasets or {})}
         self._read: dict[str, list[Conversation]] = {}
         given = config.stages or (recall.stages(config) if config.data is None else (MRLStage(),))
-        settings, texts = [_resolved(stage, config) for stage in given], self._split(given)
+        self._given, texts = given, self._split(given)
         if tokenizer is None and config.tokenizer is not None:
             tokenizer = HubTurnTokenizer(config.tokenizer)
         # Not from the evaluation files, so that a run can be scored on a new one.
@@ -64,10 +65,7 @@ class Curriculum:
         self.tokenizer: TurnTokenizer = tokenizer or WordTokenizer(
             text for conversation in known for turn in conversation.turns for text in turn
         )
-        self.stages = []
-        for number, (stage, pair) in enumerate(zip(settings, texts, strict=True), 1):
-            with _naming(number):
-                self.stages.append(self._stage(stage, *pair))
+        self.stages = self._stages(texts)
         self.epochs = sum(stage.settings.epochs for stage in self.stages)
         self.is_recall = config.data is None and not config.stages
 
@@ -75,13 +73,36 @@ class Curriculum:
         pieces = [self.tokenizer.decode([i]) for i in range(self.tokenizer.vocab_size)]
         return zlib.crc32(ascii(pieces).encode())
 
-    def _split(self, stages: Sequence[MRLStage]) -> list[tuple[list[Conversation], ...]]:
+    def data_fingerprint(self) -> int:
+        turns = [[x.turns for x in rows] for rows in self._read.values()]
+        return zlib.crc32(json.dumps([turns, self.held_out]).encode())
+
+    def hold_out(self, digests: Collection[str]) -> None:
+        """Hold out these in place of a drawn share, if each stage that draws one has some."""
+        if not self.held_out or set(digests) == set(self.held_out):
+            return
+        drawing = [x for x in self._given if (x.eval_data or self._config.eval_data) is None]
+        if all({x.digest for x in self._training_file(stage)} & set(digests) for stage in drawing):
+            self.stages = self._stages(self._split(self._given, set(digests)))
+
+    def _stages(self, texts: Sequence[tuple[list[Conversation], ...]]) -> list[Stage]:
+        stages = []
+        for number, (stage, pair) in enumerate(zip(self._given, texts, strict=True), 1):
+            with _naming(number):
+                stages.append(self._stage(_resolved(stage, self._config), *pair))
+        return stages
+
+    def _split(
+        self, stages: Sequence[MRLStage], digests: Collection[str] = ()
+    ) -> list[tuple[list[Conversation], ...]]:
         """Each stage's training and held-out conversations. What one holds out, none trains on."""
         config, withheld, pairs = self._config, set(), []
         for number, stage in enumerate(stages, 1):
             with _naming(number):
                 rows = self._training_file(stage)
-                if (stage.eval_data or config.eval_data) is None:
+                if digests:
+                    withheld |= {x.turns[0] for x in rows if x.digest in digests}
+                elif (stage.eval_data or config.eval_data) is None:
                     withheld |= openings_to_hold_out(rows, config.eval_fraction, config.seed)
         for number, stage in enumerate(stages, 1):
             with _naming(number):
@@ -93,6 +114,8 @@ class Curriculum:
         trained = {x.turns for train, _ in pairs for x in train}
         leaked = dict.fromkeys(x for _, held_out in pairs for x in held_out if x.turns in trained)
         report(list(leaked), "evaluation rows are also trained on")
+        self.held_out = sorted(Conversation((opening,), "").digest for opening in withheld)
+        """The digests of the conversations that are held out of the training files."""
         return list(pairs)
 
     def _training_file(self, stage: MRLStage) -> list[Conversation]:

@@ -12,6 +12,7 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.config.mrl import MemoryModelConfig, MRLConfig
 from rlnn_core.config.run import RUN_SETTINGS
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, ConfigError
+from rlnn_core.language import provenance
 from rlnn_core.language.data.tables import Source
 from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
 from rlnn_core.memory_limit import require_room_to_train
@@ -207,7 +208,14 @@ class MRL(Learner[MRLConfig]):
             raise CheckpointError(f"{path} was made with another vocabulary: its data or tokenizer")
         if about.get("stage", 1) > stages:
             raise CheckpointError(f"{path} is in stage {about['stage']}, and there are {stages}")
-        return super().load(path, replay=replay)
+        curriculum, config = self._curriculum, self.config
+        before = provenance.held_out_before(about, config.seed, config.eval_fraction)
+        notes = super().load(path, replay=replay)
+        if before:
+            curriculum.hold_out(before)
+        if about.get("data") not in (None, curriculum.data_fingerprint()):
+            provenance.report_changed_data(path, before or None, curriculum.held_out)
+        return notes
 
     def close(self) -> None:
         """It holds nothing that needs closing."""
@@ -221,8 +229,13 @@ class MRL(Learner[MRLConfig]):
         }
 
     def _about(self) -> dict[str, object]:
-        vocabulary = self._curriculum.vocabulary_fingerprint()
-        return {**super()._about(), "vocabulary": vocabulary, "stage": self._progress.stage + 1}
+        return {
+            **super()._about(),
+            "vocabulary": self._curriculum.vocabulary_fingerprint(),
+            "stage": self._progress.stage + 1,
+            "data": self._curriculum.data_fingerprint(),
+            "held_out": self._curriculum.held_out,
+        }
 
     def _is_finished(self) -> bool:
         return self._progress.is_finished([x.settings.epochs for x in self._curriculum.stages])

@@ -31,8 +31,8 @@ class EnvJob(Job[EnvRunConfig, _Learner]):
     unit = "step"
     identity = ("env", "seed")
 
-    def __init__(self, algorithm: str, config: EnvRunConfig) -> None:
-        super().__init__(algorithm, config)
+    def __init__(self, algorithm: str, config: EnvRunConfig, origin: Record) -> None:
+        super().__init__(algorithm, config, origin)
         if config.env is None:
             raise ConfigError("no environment was given; pass one such as --env CartPole-v1")
         make_env(config.env).close()

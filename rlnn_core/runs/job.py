@@ -52,8 +52,9 @@ class Job(ABC, Generic[C, L]):
     splitting: tuple[str, ...] = ()
     """The settings that decide which data is held out, if it is not given apart."""
 
-    def __init__(self, algorithm: str, config: C) -> None:
-        self.algorithm, self.config = algorithm, config
+    def __init__(self, algorithm: str, config: C, origin: Record) -> None:
+        """`origin` is what the run's latest checkpoint says of itself, and empty for a new run."""
+        self.algorithm, self.config, self.origin = algorithm, config, origin
 
     @abstractmethod
     def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> L:

@@ -4,6 +4,7 @@ import logging
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
@@ -15,10 +16,12 @@ from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.references import anchored, anchored_function
 from rlnn_core.engine import BaseEngine
+from rlnn_core.errors import ConfigError, DataError
 from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.task import ADDITION, Task
 from rlnn_core.language.grpo import GRPO
 from rlnn_core.language.language_learner import LanguageLearner
+from rlnn_core.language.provenance import held_out_before
 from rlnn_core.language.token_ppo import TokenPPO
 from rlnn_core.learner import Record
 from rlnn_core.runs.job import Job, crossed
@@ -35,13 +38,14 @@ _SHOWN = ("loss", "reward_mean", "completion_length", "grad_norm", "lr")
 
 class LanguageJob(Job[LanguageConfig, _Learner]):
     unit = "update"
-    identity = ("model_name", "seed")
+    identity = ("seed",)
 
-    def __init__(self, algorithm: str, config: LanguageConfig) -> None:
-        super().__init__(algorithm, _anchored(config))
+    def __init__(self, algorithm: str, config: LanguageConfig, origin: Record) -> None:
+        super().__init__(algorithm, _anchored(config), origin)
         self.seed = config.seed
         self.splitting = () if config.eval_data else ("seed", "eval_fraction")
-        self._read = Task.read(config)
+        self._read = _task(config, origin)
+        _check_base(self.config, origin)
         self.task = Path(config.data).name if config.data else ADDITION
         self.total = Plan(config, len(self._read.train)).total
         if config.steps and (config.max_updates or config.num_epochs > 1):
@@ -111,6 +115,28 @@ class LanguageJob(Job[LanguageConfig, _Learner]):
 
     def keeps_log(self) -> bool:
         return self.config.log_jsonl
+
+
+def _task(config: LanguageConfig, origin: Record) -> Task:
+    if (digests := held_out_before(origin, config.seed, config.eval_fraction)) is not None:
+        # Other data altogether has none of them, as the load will say. A bad file fails again.
+        with suppress(DataError):
+            return Task.read(config, held_out=digests)
+    return Task.read(config)
+
+
+def _check_base(config: LanguageConfig, origin: Record) -> None:
+    """The load compares the weights, if the checkpoint has a record of them."""
+    was = origin.get("config", {}).get("model_name", config.model_name)
+    if origin and Path(config.model_name).is_absolute() and not Path(config.model_name).exists():
+        raise ConfigError(
+            f"the run's base model is no longer in {config.model_name}; if it has moved, add "
+            "model_name=ITS/FOLDER"
+        )
+    if origin and not origin.get("base") and config.model_name != was:
+        _log.warning(
+            "this run has no record of its base's weights; make sure that they are %s's", was
+        )
 
 
 def _move_into(model: Path, fresh: Path) -> None:

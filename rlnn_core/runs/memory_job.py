@@ -28,9 +28,9 @@ class MemoryJob(Job[MRLConfig, MRL]):
     unit = "epoch"
     identity = ("tokenizer", "seed", "eval_fraction")
 
-    def __init__(self, algorithm: str, config: MRLConfig) -> None:
+    def __init__(self, algorithm: str, config: MRLConfig, origin: Record) -> None:
         config = replace(_anchored(config), stages=tuple(map(_anchored, config.stages)))
-        super().__init__(algorithm, config)
+        super().__init__(algorithm, config, origin)
         self.seed = config.seed
         self.splitting = () if config.eval_data else ("seed", "eval_fraction")
         self._curriculum = Curriculum(config)

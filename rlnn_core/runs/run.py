@@ -46,7 +46,7 @@ def resume(
         latest = _latest(folder)
         if latest is None and (folder.path / SUMMARY).exists():
             raise CheckpointError(f"{folder.path} holds no checkpoint to resume from")
-        job, callbacks = _job(algorithm, config), _callbacks(config)
+        job, callbacks = _job(algorithm, config, latest), _callbacks(config)
         _, stored = folder.config()
         for name in job.identity:
             if getattr(job.config, name) != getattr(stored, name):
@@ -73,7 +73,8 @@ def evaluate(
 ) -> None:
     if not trust_code:
         trust.admit(folder, config, training=False)
-    latest, job = _latest(folder), _job(algorithm, config)
+    latest = _latest(folder)
+    job = _job(algorithm, config, latest)
     for name in job.splitting:
         if getattr(config, name) != getattr(folder.config()[1], name):
             _log.warning("another %s holds out other data, which the run may have trained on", name)
@@ -89,7 +90,9 @@ def evaluate(
         print(job.describe(job.score(learner)), file=TERMINAL.out)
 
 
-def _job(algorithm: str, config: RunConfig) -> Job[RunConfig, RunLearner]:
+def _job(
+    algorithm: str, config: RunConfig, latest: Path | None = None
+) -> Job[RunConfig, RunLearner]:
     if (launched := launcher()) is not None:
         if not hasattr(config, "data_parallel") or config.backend not in (None, launched[0]):
             raise ConfigError(
@@ -97,7 +100,7 @@ def _job(algorithm: str, config: RunConfig) -> Job[RunConfig, RunLearner]:
             )
         config = replace(config, backend=launched[0], data_parallel=True)  # type: ignore[call-arg]
     job: Job[RunConfig, RunLearner] = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(
-        algorithm, config
+        algorithm, config, {} if latest is None else open_checkpoint(latest).about
     )
     return job
 

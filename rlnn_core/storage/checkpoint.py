@@ -16,7 +16,7 @@ from typing import Any, TypedDict
 import numpy as np
 
 from rlnn_core.errors import CheckpointError
-from rlnn_core.storage.files import Location, read_versioned, replace_json, writing
+from rlnn_core.storage.files import Location, crc32_of, read_versioned, replace_json, writing
 from rlnn_core.storage.state import State
 from rlnn_core.storage.tensors import read_tensors, write_tensors
 
@@ -51,7 +51,7 @@ class Checkpoint:
         path = self.folder / self._arrays["file"]
         try:
             size = path.stat().st_size
-            whole = size == self._arrays["bytes"] and _crc32(path) == self._arrays["crc32"]
+            whole = size == self._arrays["bytes"] and crc32_of(path) == self._arrays["crc32"]
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
         if not whole:
@@ -68,7 +68,7 @@ def write_checkpoint(location: Location, about: Mapping[str, object], state: Sta
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         write_tensors(path, arrays)
-        described = {"file": path.name, "bytes": path.stat().st_size, "crc32": _crc32(path)}
+        described = {"file": path.name, "bytes": path.stat().st_size, "crc32": crc32_of(path)}
     header = {"format": _FORMAT, "format_version": FORMAT_VERSION}
     sealed = {"about": json.loads(json.dumps(about)), "arrays": described, "values": values}
     try:
@@ -99,11 +99,3 @@ def open_checkpoint(location: Location) -> Checkpoint:
 def _seal(content: Mapping[str, object]) -> int:
     """Of the values and not of the bytes, so that other line endings or indents do no harm."""
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
-
-
-def _crc32(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            total = zlib.crc32(block, total)
-    return total

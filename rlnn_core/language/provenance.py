@@ -1,0 +1,74 @@
+"""What a checkpoint was trained from: its base model, its data, and the rows held out of that."""
+
+import json
+import logging
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rlnn_core.errors import ModelError
+from rlnn_core.language.data.task import Task
+from rlnn_core.language.model.folder import read_json
+from rlnn_core.storage.files import Location, crc32_of
+
+_INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
+_log = logging.getLogger("rlnn")
+
+
+def base_fingerprint(folder: Path) -> str:
+    """Of a model's weights and `config.json`, wherever they lie."""
+    config = {k: x for k, x in read_json(folder / "config.json").items() if k not in _INCIDENTAL}
+    try:
+        crcs = [crc32_of(path) for path in sorted(folder.glob("model*.safetensors"))]
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+    crcs.append(zlib.crc32(json.dumps(config, sort_keys=True).encode()))
+    return "".join(f"{crc:08x}" for crc in crcs)
+
+
+def changed_base(path: Location, about: Mapping[str, Any], fingerprint: str | None) -> str | None:
+    """The message for it, if both are known and they differ."""
+    if fingerprint is None or about.get("base") in (None, fingerprint):
+        return None
+    was = about["config"]["model_name"]
+    commit = f", with revision={about['commit']}" if about.get("commit") else ""
+    return (
+        f"the base model has changed: its weights or config.json are not those that {path} was "
+        f"trained from. Set model_name to that model, which was {was}{commit}"
+    )
+
+
+def hub_commit(folder: Path) -> str | None:
+    """The hub's cache names each snapshot by its commit."""
+    return folder.name if folder.parent.name == "snapshots" else None
+
+
+def held_out_before(about: Mapping[str, Any], seed: int, fraction: float) -> list[str] | None:
+    """The digests of a checkpoint's held-out rows, unless another share is now asked for."""
+    config = about.get("config", {})
+    same = (config.get("seed"), config.get("eval_fraction")) == (seed, fraction)
+    return about.get("held_out") if same else None
+
+
+def holding_out(task: Task, digests: Collection[str]) -> Task:
+    """`task` as it is, if it has no row of those, or no other."""
+    if [x.digest for x in task.held_out] == list(digests):
+        return task
+    rows, wanted = task.held_out + task.train, set(digests)
+    first = {x.digest: x for x in reversed(rows)}
+    held_out = [first[digest] for digest in digests if digest in first]
+    train = [x for x in task.train + task.held_out if x.digest not in wanted]
+    return replace(task, train=train, held_out=held_out) if train and held_out else task
+
+
+def report_changed_data(
+    path: Location, before: Collection[str] | None, now: Collection[str]
+) -> None:
+    """`before` and `now` are the digests of the held-out rows, where `before` is known."""
+    if before is not None and set(now) <= set(before):
+        rest = f"{len(now)} of its {len(before)} held-out rows are still there, and stay held out"
+    else:
+        rest = "a score may now include rows that it trained on"
+    _log.warning("the data or its held-out share has changed since %s was saved; %s", path, rest)
