@@ -25,7 +25,8 @@ _ON_DEMAND = {
     ),
 }
 _HOMES = {name: home for home, names in _ON_DEMAND.items() for name in names}
-_made: dict[BaseEngine, ModuleType] = {}
+_made: dict[int, tuple[Engine, ModuleType]] = {}
+"""By the engine's id, since it need not be hashable. Holding it keeps that id its own."""
 
 
 def backend_api(engine: Engine, *, module: str | None = None) -> ModuleType:
@@ -39,13 +40,16 @@ def backend_api(engine: Engine, *, module: str | None = None) -> ModuleType:
     """
     if module is not None and module not in sys.modules:
         raise ArgumentValueError(f"module={module!r} has not been imported; pass module=__name__")
+    if module is None and id(engine) in _made:
+        _, made = _made[id(engine)]
+        register_backend(made.ENGINE)
+        return made
     completed = with_default_runtime(register_backend(engine))
-    if module is None and completed in _made:
-        return _made[completed]
     if module is None:  # Listed, so that pickle finds its classes.
         module = f"rlnn_{completed.name}_api"
         sys.modules[module] = ModuleType(module, f"rlnn on {completed.name}.")
-    target = _made[completed] = sys.modules[module]
+    target = sys.modules[module]
+    _made.update({id(each): (each, target) for each in (engine, completed)})
 
     def load(name: str) -> object:
         return _bound(getattr(import_module(_HOMES[name]), name), completed, target)

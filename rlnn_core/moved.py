@@ -83,6 +83,11 @@ MOVED = {
     "rlnn_torch.bindings": "rlnn_torch",
     "rlnn_torch.learners": "rlnn_torch",
 }
+RENAMED = {
+    "rlnn_core.data.copies": {"Copies": "SyncEnvs"},
+    "rlnn_core.lm.records": {"Prompt": "TokenizedPrompt", "Reply": "Episode"},
+}
+"""The classes of those modules that have another name too."""
 _PACKAGES = {name.rpartition(".")[0] for name in MOVED if name.count(".") > 1}
 
 
@@ -99,7 +104,9 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in MOVED:
-            sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+            home = sys.modules[module.__name__] = import_module(MOVED[module.__name__])
+            for old, new in RENAMED.get(module.__name__, {}).items():
+                setattr(home, old, getattr(home, new))
 
 
 def keep_old_names_importable() -> None:

@@ -54,6 +54,8 @@ class BaseEngine(ABC):
     xp: Any
     chosen_device: str | None = None
     """Set only inside `on_device`."""
+    untrainable = "it has no value_and_grad; use one such as torch, jax or mlx"
+    """Why it has no runtime, if it has none."""
     compiles_each_operation = False
     """Whether eager code compiles for each new shape. The suite then compiles large calls whole."""
 
@@ -91,7 +93,7 @@ class BaseEngine(ABC):
 
     def runtime(self, device: str | None = None) -> Runtime:
         """Modules, optimisers and a compiler on `device`, by default the best one."""
-        raise BackendError(f"the {self.name} backend cannot train; use torch, jax or mlx")
+        raise BackendError(f"the {self.name} backend cannot train: {self.untrainable}")
 
     def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
         """The Hugging Face model in `folder`, as a native module."""

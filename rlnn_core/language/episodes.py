@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from rlnn_core.arrays import HostArray
+from rlnn_core.errors import ShapeError
 from rlnn_core.language.data.examples import Example
 
 
@@ -28,15 +29,22 @@ class Episode:
     prompt: TokenizedPrompt
     token_ids: list[int]
     _: KW_ONLY
-    loss_mask: Sequence[bool]
-    """For each token, whether the policy chose it. The others are read, but not trained on."""
-    sampler_log_probs: Sequence[float] | None
+    loss_mask: Sequence[bool] | None = None
+    """For each token, whether the policy chose it, or None if it chose all. The others are read,
+    but not trained on."""
+    sampler_log_probs: Sequence[float] | None = None
     """Of each token, if the sampler may differ from the model. GRPO then corrects for that."""
-    policy_version: int
+    policy_version: int = 0
     """How many updates the sampler's weights had had."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length"] = "stop"
     messages: Sequence[Mapping[str, object]] = ()
     """The turns that the tokens spell, if they are more than one completion."""
+
+    def __post_init__(self) -> None:
+        if self.loss_mask is not None and len(self.loss_mask) != len(self.token_ids):
+            raise ShapeError(
+                f"loss_mask has {len(self.loss_mask)} flags for {len(self.token_ids)} token_ids"
+            )
 
     @property
     def group(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,20 +15,19 @@ from rlnn_core.memory_rl.batches import Padded, Rows, with_mask
 from rlnn_core.memory_rl.parts import TrainedParts
 from rlnn_core.memory_rl.protocols import CachedMemoryModel, MemoryModel, Parts
 
-_Pass: TypeAlias = Callable[[Sampling], Callable[..., tuple[Drawn, Array]]]
+_Pass: TypeAlias = Callable[[Sampling], Callable[..., tuple[Drawn, object]]]
 
 
 def decoder_for(
     trained: TrainedParts, model: MemoryModel, max_seq_len: int
-) -> Callable[[Array], Decoder[Array]]:
+) -> Callable[[Array], Decoder[Any]]:
     """From a memory to the decoder that answers from it."""
     runtime = trained.runtime
-    # By its class, since a wrapper that forwards attributes may decode in its own way.
-    cached = model if issubclass(type(model), CachedMemoryModel) else None
+    cached = model if _caches_its_own_decode(model) else None
 
     def start(
         sampling: Sampling, parts: Parts, memory: Array, rows: Padded, last: Array, uniform: Array
-    ) -> tuple[Drawn, Array]:
+    ) -> tuple[Drawn, object]:
         ids, mask = runtime.split(rows)
         if isinstance(cached, CachedMemoryModel):
             room = sampling.max_new_tokens - 1
@@ -38,7 +37,7 @@ def decoder_for(
         logits = at_places(runtime.engine, hidden, last)[:, 0, :] @ model.head(parts).T
         return draw(logits, sampling, uniform), state
 
-    def staged(fn: Callable[..., tuple[Drawn, Array]]) -> _Pass:
+    def staged(fn: Callable[..., tuple[Drawn, object]]) -> _Pass:
         return cache(lambda sampling: trained.staged(partial(fn, sampling)))
 
     if not isinstance(cached, CachedMemoryModel):
@@ -46,12 +45,20 @@ def decoder_for(
     decode_next = cached.decode_next
 
     def advance(
-        sampling: Sampling, parts: Parts, state: Array, ids: Array, uniform: Array
-    ) -> tuple[Drawn, Array]:
+        sampling: Sampling, parts: Parts, state: object, ids: Array, uniform: Array
+    ) -> tuple[Drawn, object]:
         hidden, state = decode_next(parts, state, runtime.split(ids))
         return draw(hidden[:, 0, :] @ model.head(parts).T, sampling, uniform), state
 
     return partial(_Caching, staged(start), staged(advance))
+
+
+def _caches_its_own_decode(model: MemoryModel) -> bool:
+    """A subclass or a wrapper that decodes in its own way must not get another's cache."""
+    for members in (getattr(model, "__dict__", {}), *map(vars, type(model).__mro__)):
+        if "decode_prompt" in members or "decode" in members:
+            return "decode_prompt" in members
+    return False
 
 
 def at_places(engine: BaseEngine, hidden: Array, places: Array) -> Array:
@@ -70,15 +77,15 @@ class _Caching:
     following: _Pass
     memory: Array
 
-    def start(self, prompts: Rows, sampling: Sampling, uniform: HostArray) -> tuple[Drawn, Array]:
+    def start(self, prompts: Rows, sampling: Sampling, uniform: HostArray) -> tuple[Drawn, object]:
         return self.first(sampling)(self.memory, *_with_last(prompts), uniform)
 
     def advance(
-        self, token_ids: HostArray, state: Array, sampling: Sampling, uniform: HostArray
-    ) -> tuple[Drawn, Array]:
+        self, token_ids: HostArray, state: object, sampling: Sampling, uniform: HostArray
+    ) -> tuple[Drawn, object]:
         return self.following(sampling)(state, token_ids, uniform)
 
-    def shrink(self, state: Array, live: HostArray) -> None:
+    def shrink(self, state: object, live: HostArray) -> None:
         return None
 
 

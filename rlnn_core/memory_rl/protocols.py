@@ -1,7 +1,7 @@
 """What the memory trainer needs of a model, a critic and a tokenizer."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from rlnn_core.arrays import Array
 from rlnn_core.runtime.contract import Module
@@ -58,10 +58,10 @@ class CachedMemoryModel(Protocol):
 
     def decode_prompt(
         self, parts: Parts, memory: Array, ids: Array, mask: Array, room: int, /
-    ) -> tuple[Array, Array]:
+    ) -> tuple[Array, Any]:
         """The hidden states of `decode`, and a cache. At most `room` tokens will follow."""
 
-    def decode_next(self, parts: Parts, cache: Array, ids: Array, /) -> tuple[Array, Array]:
+    def decode_next(self, parts: Parts, cache: Any, ids: Array, /) -> tuple[Array, Any]:
         """The same for the one token, [batch, 1], that follows each row's own last one."""
 
 

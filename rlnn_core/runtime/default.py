@@ -13,6 +13,7 @@ import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import BackendError
 from rlnn_core.maths.adam import adamw_step
 from rlnn_core.ranks import ALONE, Ranks
@@ -22,12 +23,33 @@ from rlnn_core.trees import map_leaves
 
 R = TypeVar("R")
 
+_PROBES: dict[str, Callable[[Namespace, Array], Array]] = {
+    "concat": lambda xp, x: xp.concat([x, xp.zeros_like(x)], axis=0),
+    "matrix_transpose": lambda xp, x: xp.matrix_transpose(x),
+    "mean": lambda xp, x: xp.mean(x),
+}
+"""Training differentiates these, and the formulas alone may not."""
+
 
 def with_default_runtime(engine: BaseEngine) -> BaseEngine:
     """`engine`, which from now on can train if it has gradients."""
     if engine.overrides("value_and_grad") and not engine.overrides("runtime"):
-        engine.runtime = partial(DefaultRuntime, engine)  # type: ignore[method-assign]
+        if lacking := [name for name in _PROBES if not _differentiates(engine, name)]:
+            engine.untrainable = f"no gradient flows through its xp.{', xp.'.join(lacking)}"
+        else:
+            engine.runtime = partial(DefaultRuntime, engine)  # type: ignore[method-assign]
     return engine
+
+
+def _differentiates(engine: BaseEngine, name: str) -> bool:
+    def total(x: Array) -> tuple[Array, tuple[()]]:
+        return engine.xp.sum(_PROBES[name](engine.xp, x)), ()
+
+    try:
+        _, gradient = engine.value_and_grad(total, engine.from_numpy(np.ones((1, 1), "f")))
+        return bool(engine.to_numpy(gradient).tolist() == [[1.0]])
+    except Exception:
+        return False
 
 
 def start_runtime(

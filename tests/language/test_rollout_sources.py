@@ -33,14 +33,15 @@ def test_an_episode_says_how_it_was_made(tiny):
     episodes, stops = [x for update in source.episodes for x in update], agent.tokenizer.stop_ids
     reasons = {(x.finish_reason, x.token_ids[-1] in stops) for x in episodes}
     assert reasons == {("stop", True), ("length", False)}
-    assert all(list(x.loss_mask) == [True] * len(x.token_ids) for x in episodes)
+    with pytest.raises(rlnn_torch.ShapeError, match="loss_mask has 9 flags"):
+        replace(episodes[0], loss_mask=[True] * 9)
 
 
 @pytest.mark.parametrize("make", [grpo, token_ppo])
 def test_tokens_outside_the_loss_mask_are_not_trained_on(make, tiny):
     def with_tool_output(counts):
         return lambda x: replace(
-            x, token_ids=[*x.token_ids, 5, 6], loss_mask=[*x.loss_mask, counts, counts]
+            x, token_ids=[*x.token_ids, 5, 6], loss_mask=[True] * len(x.token_ids) + [counts] * 2
         )
 
     def weights(*edit):
@@ -54,4 +55,6 @@ def test_tokens_outside_the_loss_mask_are_not_trained_on(make, tiny):
 
     plain = weights()
     assert np.abs(weights(with_tool_output(False)) - plain).mean() < 1e-7
-    assert np.abs(weights(with_tool_output(True)) - plain).mean() > 1e-5
+    longer = weights(with_tool_output(True))
+    assert np.abs(longer - plain).mean() > 1e-5
+    assert (weights(lambda x: replace(x, token_ids=[*x.token_ids, 5, 6])) == longer).all()

@@ -95,6 +95,21 @@ def test_the_kv_cache_samples_what_decoding_each_longer_text_does(model, monkeyp
         np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=1e-5)
 
 
+def test_a_subclass_that_decodes_in_its_own_way_is_sampled_in_that_way():
+    usual = make()
+
+    class Negated(type(usual.model)):
+        def decode(self, *arguments):
+            hidden, auxiliary = super().decode(*arguments)
+            return -hidden, auxiliary
+
+    model = make().model
+    model.__class__ = Negated
+    agent = make(model=model)
+    assert agent.evaluate().reward != usual.evaluate().reward
+    assert abs(make({}, STILL, model=model).step()["approx_kl"]) < 1e-9
+
+
 def test_returns_stop_at_each_episodes_end_and_keep_the_last():
     rewards, values = np.arange(1.0, 7).reshape(3, 2), np.arange(1.0, 7).reshape(3, 2) / 10
     returns = estimate(rewards, values, 0.99, 0.95).returns

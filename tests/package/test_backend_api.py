@@ -46,13 +46,24 @@ def test_six_members_give_the_maths_and_a_clear_refusal_to_train(monkeypatch):
             return isinstance(value, np.ndarray | np.generic)
 
     monkeypatch.setattr(registry, "_engines", list(registry._engines))
-    rl = rlnn_core.backend_api(Plain())
+    rl = rlnn_core.backend_api(engine := Plain())
+    assert rlnn_core.backend_api(engine) is rl
     assert sys.modules.pop(rl.__name__) is rl
     assert rl.ClippedValueLoss()(*np.array([[0.0], [0.0], [2.0]])).value == 2
     with pytest.raises(rlnn_core.BackendError, match="plain backend cannot train"):
         rl.PPO("CartPole-v1")
     with pytest.raises(rlnn_core.ArgumentValueError, match="module='absent'"):
         rlnn_core.backend_api(Plain(), module="absent")
+
+
+def test_an_xp_that_loses_a_gradient_cannot_train_and_is_told_why(mine):
+    class Lossy(mine.Namespace):
+        def mean(self, x):
+            return np.mean(mine.getval(x))
+
+    engine = type("Engine", (mine.AutogradEngine,), {"name": "lossy", "xp": Lossy()})()
+    with pytest.raises(rlnn_core.BackendError, match=r"no gradient flows through its xp\.mean$"):
+        rlnn_core.backend_api(engine).SAC("Pendulum-v1")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -11,7 +11,7 @@ import torch
 from folders import ROOT
 
 import rlnn_torch
-from rlnn_core.moved import MOVED
+from rlnn_core.moved import MOVED, RENAMED
 
 RELEASED = pickle.loads((ROOT / "tests/released/0.1.0.pickles").read_bytes())
 
@@ -48,3 +48,5 @@ def test_the_releases_networks_compute_and_train_as_todays():
 @pytest.mark.parametrize("old", MOVED)
 def test_a_module_that_moved_imports_under_its_old_name(old):
     assert import_module(old) is import_module(MOVED[old])
+    for name, today in RENAMED.get(old, {}).items():
+        assert getattr(import_module(old), name).__name__ == today

@@ -80,7 +80,3 @@ class SyncEnvs(Vector):
                 f"{stacked.dtype}, but its space is {space}"
             )
         return stacked.astype(dtype, copy=False)
-
-
-Copies = SyncEnvs
-"""Its name in the pickles of release 0.1.0."""

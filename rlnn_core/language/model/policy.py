@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -73,7 +73,7 @@ class LanguageRole(Generic[C]):
         return Sequences(
             [x.prompt.token_ids for x in replies],
             [x.token_ids[:limit] for x in replies],
-            [x.loss_mask[:limit] for x in replies],
+            [_counted(x)[:limit] for x in replies],
         )
 
     def score(self, replies: Sequence[Episode]) -> list[HostArray]:
@@ -89,7 +89,7 @@ class LanguageRole(Generic[C]):
         batch: Batch,
         *,
         rate_factor: float = 1.0,
-        **inputs: Array,
+        **inputs: Any,
     ) -> dict[str, float]:
         """`num_iterations` steps on `loss_fn(outputs, mask, **inputs)`, a mean over tokens.
 
@@ -209,6 +209,12 @@ class LanguageRole(Generic[C]):
         completions = self.replica.generate(distinct, sampling, unused).token_ids
         replies = dict(zip(distinct, completions, strict=True))
         return [replies[tuple(prompt)] for prompt in prompts]
+
+
+def _counted(reply: Episode) -> Sequence[bool]:
+    """A user's interface may give any object with a `prompt` and `token_ids`."""
+    mask = reply.loss_mask if isinstance(reply, Episode) else None
+    return [True] * len(reply.token_ids) if mask is None else mask
 
 
 @cache

@@ -110,7 +110,6 @@ def as_episodes(
         Episode(
             prompt,
             tokens,
-            loss_mask=[True] * len(tokens),
             sampler_log_probs=log_probs[row] if log_probs else None,
             policy_version=version,
             finish_reason="stop" if tokens[-1] in sampling.stop_ids else "length",
