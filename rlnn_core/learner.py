@@ -39,7 +39,7 @@ class Learner(Bound, ABC, Generic[C]):
     """The settings that give stored arrays their meaning, and so may not change on loading."""
     _adjustable: ClassVar[tuple[str, ...]] = ()
     """The settings that are read afresh at each step, and so follow a reassigned `config`."""
-    _traced: ClassVar[tuple[str, ...]] = ()
+    _traced: tuple[str, ...] = ()
     """Those that are too, until a compiler has traced the step."""
     _of_runs: ClassVar[tuple[str, ...]] = ()
     """The settings that only `rlnn train` acts on."""

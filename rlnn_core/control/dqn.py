@@ -51,7 +51,6 @@ class DQN(ReplayLearner[DQNConfig]):
         "priority_beta",
         "target_update_every",
     )
-    _traced = ("gamma", "double_dqn")
     _structural = (*ReplayLearner._structural, "prioritized")
     _discrete = True
 
@@ -68,6 +67,8 @@ class DQN(ReplayLearner[DQNConfig]):
     ) -> None:
         self._configure(config)
         super().__init__(env, seed, device, n_step=self.config.n_step)
+        # Longer windows are summed with γ as they are stored.
+        self._traced = ("double_dqn", "gamma") if self.config.n_step == 1 else ("double_dqn",)
         self._note_own(
             q=q, value_loss=value_loss, target=None if target is q_learning_target else target
         )

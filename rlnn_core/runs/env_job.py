@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, TypeAlias
 from rlnn_core.arguments.binding import bind
 from rlnn_core.config.control import EnvLearnerConfig, ReplayConfig
 from rlnn_core.config.env_run import EnvRunConfig
+from rlnn_core.config.references import anchored_function
 from rlnn_core.config.sources import merge
 from rlnn_core.control.dqn import DQN
 from rlnn_core.control.env_learner import EnvLearner
@@ -32,7 +34,8 @@ class EnvJob(Job[EnvRunConfig, _Learner]):
     identity = ("env", "seed")
 
     def __init__(self, algorithm: str, config: EnvRunConfig, origin: Record) -> None:
-        super().__init__(algorithm, config, origin)
+        callbacks = tuple(map(anchored_function, config.callbacks))
+        super().__init__(algorithm, replace(config, callbacks=callbacks), origin)
         if config.env is None:
             raise ConfigError("no environment was given; pass one such as --env CartPole-v1")
         make_env(config.env).close()
