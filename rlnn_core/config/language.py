@@ -5,7 +5,7 @@ A step is `batch_size` prompts, and an update is one round of training on severa
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rlnn_core.arguments.checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT
 from rlnn_core.config.help_text import lists_settings
@@ -69,18 +69,21 @@ class LanguageConfig(RunConfig):
     """Goes before each prompt that has no system message."""
     use_chat_template: bool = True
     """Whether a plain prompt becomes a user's message, if the tokenizer has a template."""
+    chat_template_kwargs: dict[str, Any] | None = field(default=None, hash=False)
+    """Arguments for the chat template, such as `enable_thinking`. A column of this name overrides
+    them for its row."""
     max_prompt_length: int = within(512, COUNT)
-    """The most tokens in a prompt. A longer prompt keeps its end."""
+    """The most tokens in a prompt. A longer prompt keeps its template and the end of its text."""
 
     rewards: tuple[str, ...] = ()
-    """Each is `numeric`, `exact_match`, `format` or `module:function`. If empty, the answers
-    decide."""
+    """Each is `math`, `numeric`, `exact_match`, `format` or `module:function`. If empty, the
+    answers decide."""
     reward_weights: tuple[float, ...] = ()
     """A weight for each reward. If empty, each weighs 1."""
     reward_model: str | None = None
     """A Hugging Face sequence classifier, whose score is one more reward, the last."""
     format_pattern: str = r"<(think|reasoning)>.*?</\1>\s*<answer>.*?</answer>"
-    """The regular expression that a whole reply must match to earn the `format` reward."""
+    """The regular expression that a whole turn must match to earn the `format` reward."""
 
     num_generations: int = within(64, COUNT)
     """Completions of each prompt."""

@@ -1,5 +1,7 @@
 """The base of every group of settings: a frozen dataclass that checks itself when it is made."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
@@ -43,6 +45,16 @@ def without_none(annotation: object) -> tuple[Any, bool]:
     return inner, True
 
 
+def _plain_table(name: str, value: object) -> object:
+    """A copy, as a run's JSON will give it back."""
+    if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise ConfigError(f"{name} must be a table of names and values, got {value!r:.60}")
+    try:
+        return json.loads(json.dumps(dict(value), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{name} must hold only what JSON can: {error}") from None
+
+
 def _checked(name: str, value: Any, annotation: object, allowed: checks.Range) -> object:
     kind, optional = without_none(annotation)
     if (value is None and optional) or kind is Any:
@@ -53,6 +65,8 @@ def _checked(name: str, value: Any, annotation: object, allowed: checks.Range) -
         if not isinstance(value, (tuple, list)):
             raise ConfigError(f"{name} must be a list, got {value!r}")
         return tuple(_checked(name, item, get_args(kind)[0], allowed) for item in value)
+    elif get_origin(kind) is dict:
+        return _plain_table(name, value)
     elif kind is float:
         return checks.number(name, value, allowed)
     elif kind is int and checks.is_number(value) and not isinstance(value, float):

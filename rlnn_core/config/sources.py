@@ -3,7 +3,7 @@
 import json
 import tomllib
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from os import PathLike
@@ -34,9 +34,14 @@ def merge(
         raise ConfigError(f"expected settings and a mapping, got {base!r:.40} and {update!r:.40}")
     base = _with_tables(base, update)
     kinds = dict(_kinds(base))
-    changes = {}
-    for key, value in _flat(update):
+    changes: dict[str, Any] = {}
+    for key, value in _flat(update, whole=(free := _free_tables(base))):
         if value is None and not nulls:
+            continue
+        table, _, entry = key.partition(".")
+        if table in free and entry:
+            held = changes.get(table, getattr(base, table))
+            changes[table] = _with_entry(held, entry, _as_value(value) if coerce else value)
             continue
         if key in kinds:
             changes[key] = _coerced(key, value, kinds[key]) if coerce else value
@@ -95,7 +100,9 @@ def _merge_toml(base: S, document: dict[str, Any], file: Path) -> S:
         warnings.warn(f"{file}: ignoring {message}", stacklevel=5)
 
     inner = document.pop(table) if isinstance(document.get(table), dict) else {}
-    return merge(base, {**dict(_flat(document)), **dict(_flat(inner))}, on_unknown=warn)
+    free = _free_tables(base)
+    both = {**dict(_flat(document, whole=free)), **dict(_flat(inner, whole=free))}
+    return merge(base, both, on_unknown=warn)
 
 
 def _with_tables(base: S, update: Mapping[str, object]) -> S:
@@ -117,9 +124,34 @@ def _kinds(settings: Settings, prefix: str = "") -> Iterator[tuple[str, object]]
             yield from _kinds(table, f"{prefix}{setting.name}.")
 
 
-def _flat(update: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _free_tables(settings: Settings) -> set[str]:
+    """The settings that are tables with keys of the user's choosing."""
+    return {x.name for x in fields(settings) if get_origin(without_none(x.type)[0]) is dict}
+
+
+def _with_entry(table: object, dotted: str, value: object) -> dict[str, object]:
+    held = dict(table) if isinstance(table, Mapping) else {}
+    key, _, rest = dotted.partition(".")
+    return {**held, key: _with_entry(held.get(key), rest, value) if rest else value}
+
+
+def _as_value(given: object) -> object:
+    """Text is read as JSON if it can be, since a template takes the text "false" to be true."""
+    if not isinstance(given, str):
+        return given
+    word = given.strip().lower()
+    word = {**_WORDS, "none": "null"}.get(word, word)
+    try:
+        return json.loads(word if word in ("true", "false", "null") else given)
+    except ValueError:
+        return given
+
+
+def _flat(
+    update: Mapping[str, object], prefix: str = "", *, whole: Collection[str] = ()
+) -> Iterator[tuple[str, object]]:
     for key, value in update.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key not in whole:
             yield from _flat(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -160,6 +192,10 @@ def _coerced(key: str, value: object, annotation: object) -> object:
         raise ConfigError(f"{key} is a table; set its keys, such as {key}.{fields(kind)[0].name}")
     if optional and isinstance(value, str) and value.strip().lower() == "none":
         return None
+    if get_origin(kind) is dict:
+        if not isinstance(table := _as_value(value), Mapping):
+            raise ConfigError(f"{key} is a table; give it as JSON, or as {key}.name=value")
+        return table
     if value is None or type(value) is kind:
         return value
     require_extra("train", "msgspec")

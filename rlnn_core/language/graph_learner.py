@@ -21,6 +21,7 @@ from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model_makers import ModelMakers
 from rlnn_core.language.protocols import Sampler, Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction
+from rlnn_core.language.rewards.logged import with_logged
 from rlnn_core.language.rewards.weighted import Scored
 from rlnn_core.learner import Notes, Record
 from rlnn_core.runtime.contract import Module, as_on_rank_zero
@@ -71,6 +72,7 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         )
         config, ranks = self.config, self.runtime.ranks
         self._calls, self._loads = list(calls), 0
+        self._has_usual_scorer = "rew" not in (models or {})
         if missing := sorted({"actor", "rew"} - {call.role for call in calls}):
             raise GraphError(f"the graph needs a call on the role {missing[0]!r}")
         if config.use_compile and not self.runtime.compiles:
@@ -111,6 +113,15 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         if self.config.executor != "local":
             raise ArgumentValueError("the model lives in a Ray worker; use weights() or export()")
         return self.executor.ask("actor", "module")
+
+    def step(self) -> Record:
+        """One update on the next prompts: sample, score and train. Returns its record."""
+        record = super().step()
+        if not self._has_usual_scorer:
+            return record
+        return with_logged(
+            record, self.runtime.ranks.gather(self.executor.ask("rew", "take_logged"))
+        )
 
     def weights(self) -> dict[str, HostArray]:
         """A copy of the actor's weights that train, under the same names on every backend."""

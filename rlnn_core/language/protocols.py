@@ -150,8 +150,12 @@ class Tokenizer(Protocol):
     @property
     def stop_ids(self) -> tuple[int, ...]: ...
 
-    def encode(self, prompt: str | list[dict[str, str]], /) -> list[int]:
-        """Plain text or chat messages, up to where the reply begins."""
+    def encode(self, prompt: str | list[dict[str, Any]], /) -> list[int]:
+        """Plain text or chat messages, up to where the model goes on.
+
+        A message may have other fields, and a list of text parts as its content. A last message
+        from the assistant is a reply that the model continues.
+        """
 
     def decode(self, token_ids: Sequence[int], /) -> str:
-        """Without special tokens."""
+        """Without turn markers and padding, but with any tags that a reward must see."""

@@ -314,7 +314,7 @@ ELSEWHERE = {
     *("dtype", "lora", "seed", "eval_fraction", "prompt_column", "system_prompt"),
     *("use_chat_template", "max_prompt_length", "rewards", "reward_weights", "format_pattern"),
     *("max_new_tokens", "steps", "max_updates", "max_train_samples", "batch_size"),
-    "gradient_accumulation_steps",
+    *("gradient_accumulation_steps", "chat_template_kwargs"),
 }
 
 
@@ -384,7 +384,7 @@ def test_a_seed_repeats_and_completions_end_at_their_limit(tiny):
         ({"prompt_column": "other"}, "<turn>c2<end><turn>"),
         ({"system_prompt": "cc"}, "<turn>cc<end><turn>ab1<end><turn>"),
         ({"use_chat_template": False}, "ab1"),
-        ({"max_prompt_length": 3}, "1<end><turn>"),
+        ({"max_prompt_length": 4}, "<turn>1<end><turn>"),
     ],
 )
 def test_the_settings_shape_what_the_model_reads(tiny, settings, text):

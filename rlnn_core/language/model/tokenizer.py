@@ -1,14 +1,30 @@
 """A model folder's tokenizer, as the `Tokenizer` protocol."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.errors import ModelError, require_extra
+from rlnn_core.errors import ConfigError, ModelError, require_extra
+from rlnn_core.language.chat.layout import Layout
+from rlnn_core.language.chat.markers import Markers
+from rlnn_core.language.chat.template import (
+    RESERVED,
+    SYSTEM_ROLES,
+    Arguments,
+    ChatTemplate,
+    is_begun,
+)
 from rlnn_core.language.data.examples import Prompt
+from rlnn_core.language.data.messages import Message, text_of
 from rlnn_core.language.model.folder import read_json
 from rlnn_core.language.protocols import Tokenizer
+from rlnn_core.language.thinking import left_open
+
+_OTHER_TEMPLATE = re.compile(
+    r"\s*(?:<[|｜][^\s<>]{1,40}[|｜]>|(?:<s> ?)?\[INST\]|(?:<bos>)?<start_of_turn>)"
+)
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -24,44 +40,122 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 class HubTokenizer:
+    """`row`, wherever a method takes it, is one example's `tools` and `chat_template_kwargs`."""
+
     def __init__(self, folder: Path, config: LanguageConfig) -> None:
+        self._system, self._arguments = config.system_prompt, config.chat_template_kwargs or {}
+        _require_unreserved(self._arguments)
         self._inner = load_tokenizer(folder)
-        self._system = config.system_prompt
-        self._wraps = config.use_chat_template and bool(self._inner.chat_template)
         stops: list[int | None] = [self._inner.eos_token_id]
         for path in (folder / "config.json", folder / "generation_config.json"):
             named = read_json(path).get("eos_token_id") if path.exists() else None
             stops += named if isinstance(named, list) else [named]
         self.stop_ids = tuple(sorted({stop for stop in stops if stop is not None}))
+        self._wraps = config.use_chat_template and bool(self._inner.chat_template)
+        self._template = ChatTemplate(self._inner)
+        written = self._template.sample_text()
+        self._markers = Markers(self._inner, self.stop_ids, written, config.format_pattern)
+        self._layout = Layout(self._template, self._markers, config.format_pattern)
 
-    def encode(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str) and not self._wraps:
-            return list(
-                self._inner.encode(f"{self._system}\n\n{prompt}" if self._system else prompt)
+    def encode(self, prompt: Prompt, **row: Any) -> list[int]:
+        if (text := self._as_it_is(prompt)) is not None:
+            return self._encode_text(prompt, text)
+        return self._encode_chat(self._chat(prompt), row, finished=False)
+
+    def encode_with_reply(self, prompt: Prompt, reply: str, **row: Any) -> list[int]:
+        """The finished conversation, as a reward model reads it."""
+        if (text := self._rendered(prompt)) is not None:
+            return self._markers.encode(text + self._markers.hidden(reply) + self._layout.closing)
+        if (text := self._as_it_is(prompt)) is not None:
+            return self._encode_text(prompt, text + reply)
+        chat = self._chat(prompt)
+        begun = chat.pop() if is_begun(chat) else {"role": "assistant", "content": ""}
+        chat.append({**begun, "content": text_of(begun) + reply})
+        return self._encode_chat(chat, row, finished=True)
+
+    def opening(self, prompt: Prompt, **row: Any) -> str:
+        """What the template or the prompt has already written of the model's turn."""
+        if (text := self._as_it_is(prompt)) is None:
+            return self._layout.opening(
+                *self._markers.hidden([self._chat(prompt), self._merged(row)])
             )
-        return self._chat(prompt, [])
+        begun = self._layout.begun_in(text)
+        return left_open(text) if begun is None else begun
 
-    def encode_with_reply(self, prompt: Prompt, reply: str) -> list[int]:
-        if isinstance(prompt, str) and not self._wraps:
-            return self.encode(prompt + reply)
-        return self._chat(prompt, [{"role": "assistant", "content": reply}])
+    def users_text(self, prompt: Prompt) -> tuple[int, int] | None:
+        """Where the user's last message lies in a prompt that is rendered already."""
+        text = self._rendered(prompt)
+        return None if text is None else self._layout.users_text(text)
 
-    def _chat(self, prompt: Prompt, reply: list[dict[str, str]]) -> list[int]:
-        if not self._inner.chat_template:
-            raise ValueError("it is a chat, and this model's tokenizer has no chat template")
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self._system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system}, *messages]
-        text = self._inner.apply_chat_template(
-            [*messages, *reply], add_generation_prompt=not reply, tokenize=False
-        )
-        return list(self._inner.encode(text, add_special_tokens=False))
+    def remarks(self, prompt: Prompt, **row: Any) -> list[str]:
+        """What a user should be told of a prompt, each as the end of "3 prompts …"."""
+        arguments = self._merged(row)
+        if self._as_it_is(prompt) is None:
+            chat = self._chat(prompt)
+            remarks = [
+                f"have {what}, which the chat template does not use"
+                for what in self._template.unused(chat, arguments)
+            ]
+            if self._markers.hidden(chat) != chat:
+                remarks.append("spell a marker of the chat template in a message; it stays text")
+            elif any(_OTHER_TEMPLATE.match(text_of(message)) for message in chat):
+                remarks.append("seem to hold another model's chat template, and get this one's too")
+            return remarks
+        unused = ["tools"] * ("tools" in arguments)
+        unused += ["chat_template_kwargs"] * bool(arguments.keys() - {"tools"})
+        if self._rendered(prompt) is None:
+            return [f"get no chat template, so {name} has no effect on them" for name in unused]
+        unused += ["system_prompt"] * bool(self._system)
+        without = f", without {' or '.join(unused)}" * bool(unused)
+        return [f"already hold the chat template, and are used as they are{without}"]
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._inner.decode(list(token_ids), skip_special_tokens=True))
+        kept = [token for token in token_ids if token not in self._markers.unspoken]
+        return str(self._inner.decode(kept, skip_special_tokens=False))
+
+    def _rendered(self, prompt: Prompt) -> str | None:
+        if not isinstance(prompt, str):
+            if len(prompt) != 1 or prompt[0]["role"] != "user":
+                return None
+            prompt = text_of(prompt[0])
+        return None if self._layout.begun_in(prompt) is None else prompt
+
+    def _as_it_is(self, prompt: Prompt) -> str | None:
+        """The text of a prompt that gets no template."""
+        if (text := self._rendered(prompt)) is not None:
+            return text
+        if isinstance(prompt, str) and not self._wraps:
+            return f"{self._system}\n\n{prompt}" if self._system else prompt
+        if not self._inner.chat_template:
+            raise ValueError("it is a chat, and this model's tokenizer has no chat template")
+        return None
+
+    def _encode_text(self, prompt: Prompt, text: str) -> list[int]:
+        has_bos = bool(self._inner.bos_token) and text.startswith(self._inner.bos_token)
+        adds = isinstance(prompt, str) and not self._wraps and not has_bos
+        return list(self._inner.encode(text, add_special_tokens=adds))
+
+    def _encode_chat(self, chat: list[Message], row: Arguments, *, finished: bool) -> list[int]:
+        chat, arguments = self._markers.hidden([chat, self._merged(row)])
+        return self._markers.encode(self._template.render(chat, arguments, finished=finished))
+
+    def _chat(self, prompt: Prompt) -> list[Message]:
+        chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if self._system and chat[0]["role"] not in SYSTEM_ROLES:
+            return [{"role": "system", "content": self._system}, *chat]
+        return chat
+
+    def _merged(self, row: Arguments) -> Arguments:
+        _require_unreserved(own := row.get("chat_template_kwargs") or {})
+        return {**self._arguments, **own, **({"tools": row["tools"]} if row.get("tools") else {})}
 
     def save(self, folder: Path) -> None:
         self._inner.save_pretrained(folder)
+
+
+def _require_unreserved(arguments: Arguments) -> None:
+    if reserved := sorted(RESERVED & arguments.keys()):
+        raise ConfigError(f"chat_template_kwargs cannot set {reserved[0]}, which rlnn sets itself")
 
 
 def reply_text(tokenizer: Tokenizer, token_ids: Sequence[int]) -> str:

@@ -1,58 +1,104 @@
-"""Finding the answer in a reply, and comparing it with the right one."""
+"""Finding the final answer in a reply, and comparing it as a number or as text."""
 
 import re
 from fractions import Fraction
+from typing import NamedTuple
 
-# A minus sign counts only where it cannot be a subtraction or a hyphen.
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)])[-−]\$?)?(?:(?P<whole>\d+)␣)?"
-    r"(?P<digits>\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+/[1-9]\d*|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?P<exponent>[eE][-+]?\d{1,3}(?!\d))?"
+from rlnn_core.language.rewards import notation
+from rlnn_core.language.rewards.notation import LONGEST, NUMBER
+from rlnn_core.language.thinking import after_thinking
+
+_BOX_PARTS = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\boxed (?P<bare>[^\s${}]+)|\\.|[{}]")
+# What lies between the members of a list of answers, or of guesses.
+_JOINING = re.compile(
+    r"\b(?:or|and|maybe|perhaps|possibly|probably|either|else|also|alternatively|it|is|s|could"
+    r"|might|may|be|the|answer|text|q?quad)\b|\b[a-z](?:_\d)? ?=|[\W_]",
+    re.IGNORECASE,
 )
-# LaTeX as plain text, in order. A mixed fraction becomes whole␣part.
-_LATEX = (
-    (r"\\(?:text|mathrm|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?|\^\{?\\circ\}?|\\!|\\,", ""),
-    (r"\\text(?:bf)?\{([^{}]*)\}", r"\1"),
-    (r"(?<=\d) ?\\[dt]?frac\{(\d+)\}\{(\d+)\}", r"␣\1/\2"),
-    (r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2"),
-    (r"\{(,)\}", r"\1"),
-    (r"\\([$%])", r"\1"),
+_HEADING = re.compile(
+    r"^ *(?:#{1,6} .*\n(?=\s*\S)|(?:#{1,6} |\*\*)? *(?:Step|Part|Case) \d+\b"
+    r"|(?:#{1,6} )?\d+[.)] (?=\S))",
+    re.MULTILINE,
 )
+_CLUTTER = re.compile(
+    r"</?\w+>|<\|\w+\|>|[-=]+>|(?:(?<=\d m)|(?<=\dm)|(?<=[ckm]m|ft|in|yd|mi)|(?<=/s)"
+    r"|(?<=units|eters|etres|nches)|(?<=feet))(?:\^\{?[23]\}?|[²³])"
+)
+_OPERATOR = r"[+*/×÷·]|\\(?:times|cdot|div)"
+_BEFORE_A_PIECE = re.compile(
+    rf"(?:[\w)}}] ?(?:{_OPERATOR})|(?:[\d)}}]|\b[a-z]) ?-|\d(?: x| to| plus| minus| times)"
+    r"|\d[:,.](?! )|\^[{(]?|\w_\{?|\}\{|[<>!]=|[<>≤≥≠±√]|\\(?:[lg]eq?|neq?|[lg]t|pm)|\\frac\{"
+    r"|(?:sqrt|\blog|\bln|\bsin|\bcos|\btan|root of) ?[{(]?"
+    r"|(?:\bnot|n't|\bnever)(?: be| equal| equal to)?|\bthan)"
+    rf" ?[{notation.CURRENCY}]?$"
+)
+_AFTER_A_PIECE = re.compile(
+    rf" ?(?:(?:{_OPERATOR}) ?[(\\]|[-+*/] ?[a-z]\b|[\^²³π√]|\\(?:pi|sqrt|frac)|\}}\{{"
+    r"|(?:pi|squared|cubed|factorial|or (?:more|less|fewer)|and a half|is (?:wrong|incorrect"
+    r"|not (?:right|correct|the answer)))\b)|[xyzinkKM]\b"
+)
+_BETWEEN_GUESSES = re.compile(
+    r"(?P<unit> ?[^\W\d]+|%)??[,.?]? ?(?:(?:or|maybe|perhaps|possibly),? )+(?:it is |\w ?= ?)?\W?",
+    re.IGNORECASE,
+)
+_BETWEEN_MEMBERS = re.compile(r" ?(?:[,;]|,? and|(?=.)) ?(?:\w ?= ?)?| ")
 _INTEGER = re.compile(r"[-+]?\d{1,1000}")
-_LONGEST_NUMBER = 1000
 
 
-def marked(text: str) -> str:
-    """The last `<answer>`, then the last `\\boxed{}`, then the last `####` line; or else it all."""
+class Final(NamedTuple):
+    text: str
+    boxed: bool = False
+    """A box holds the answer alone. Other text may be a sentence."""
+
+
+def final(turn: str) -> Final:
+    """After any thinking: the last `<answer>`, then box, then `####` line; or else it all."""
+    text = after_thinking(turn)
     if "<answer>" in text:
-        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    if "\\boxed{" in text:
-        text, depth = text.rpartition("\\boxed{")[2], 1
-        for index, character in enumerate(text):
-            if (depth := depth + (character == "{") - (character == "}")) == 0:
-                return text[:index].strip()
+        pieces = [piece.partition("</answer>") for piece in text.split("<answer>")[1:]]
+        text = _last_list([(inside, after) for inside, _, after in pieces])
+    if (boxes := _boxes(text)) is None:
+        return Final("", boxed=True)
+    if boxes:
+        return Final(_last_list(boxes), boxed=True)
     _, found, rest = text.rpartition("####")
-    return (rest.strip().partition("\n")[0] if found else rest).strip()
+    line, _, more = rest.strip().partition("\n")
+    is_heading = _HEADING.match(line) or (more and notation.sole_number(line) is None)
+    return Final((line if found and not is_heading else text).strip())
 
 
-def last_number(reply: str) -> Fraction | None:
-    """A box must hold just a number, since 3√2 is not 2. `####` may be only a Markdown heading."""
-    if "\\boxed{" in reply:
-        return sole_number(marked(reply).rpartition("=")[2])
-    for text in (marked(reply), marked(reply.replace("####", " "))):
-        if found := list(_NUMBER.finditer(_plain(text))):
-            return _value(found[-1])
-    return None
+def marked(turn: str) -> str:
+    return final(turn).text
 
 
 def sole_number(answer: str) -> Fraction | None:
-    """The value of an answer that is one number, but for a currency sign, a percent or a stop."""
-    found = _NUMBER.fullmatch(_plain(marked(answer)).lstrip("$€£+ ").rstrip("$%. "))
-    return None if found is None else _value(found)
+    return notation.sole_number(marked(answer))
+
+
+def stated_number(answer: Final) -> Fraction | None:
+    """A box must hold just a number, since 3√2 is not 2. Other text gives its last number."""
+    if answer.boxed:
+        return notation.sole_number(answer.text)
+    text = notation.flattened(_CLUTTER.sub(" ", notation.tidied(prose(answer.text))))
+    text = re.sub(" +", " ", text)
+    if not (found := list(NUMBER.finditer(text))):
+        return None
+    last = found[-1]
+    before, after = text[: last.start()][-40:], text[last.end() :]
+    if _BEFORE_A_PIECE.search(before) or _AFTER_A_PIECE.match(after):
+        return None
+    if len(found) > 1 and _are_guesses(found[-2], last):
+        return None
+    return notation.value_of(last)
+
+
+def prose(text: str) -> str:
+    """The end of a reply, without headings, the numbers of steps, and GSM8K's <<sums>>."""
+    return re.sub("<<[^<>]*>>", "", _HEADING.sub("", text[-2 * LONGEST :]))
 
 
 def same_number(reply: str, answer: str) -> bool:
-    value = last_number(reply)
+    value = stated_number(final(reply))
     return value is not None and value == sole_number(answer)
 
 
@@ -61,17 +107,53 @@ def same_text(reply: str, answer: str) -> bool:
     ours, theirs = marked(reply), marked(answer)
     if _INTEGER.fullmatch(ours) and _INTEGER.fullmatch(theirs):
         return int(ours) == int(theirs)
-    return ours == theirs
+    return bool(ours) and ours == theirs
 
 
-def _plain(text: str) -> str:
-    for pattern, replacement in _LATEX:
-        text = re.sub(pattern, replacement, text)
-    return text
+def joins(between: str) -> bool:
+    """Whether two answers with this text between them are members of one list."""
+    return len(between) < 60 and not _JOINING.sub("", between)
 
 
-def _value(found: re.Match[str]) -> Fraction | None:
-    if len(found[0]) > _LONGEST_NUMBER:
+def _are_guesses(first: re.Match[str], second: re.Match[str]) -> bool:
+    between, after = first.string[first.end() : second.start()], first.string[second.end() :]
+    if notation.value_of(first) == notation.value_of(second):
+        return False
+    if found := _BETWEEN_GUESSES.fullmatch(between):
+        # "120 minutes, or 2 hours" says one thing twice.
+        restates = found["unit"] and re.match(r" ?[^\W\d]", after)
+        return not restates or after.strip().startswith(found["unit"].strip().rstrip("s"))
+    # "In 2020, 18 people came" is no list.
+    return bool(_BETWEEN_MEMBERS.fullmatch(between)) and not (
+        between == ", " and re.match(r" [^\W\d]", after)
+    )
+
+
+def _boxes(text: str) -> list[tuple[str, str]] | None:
+    """Each box's content and the text up to the next. None if the last box was cut off."""
+    spans: list[tuple[int, str, int]] = []
+    depth = start = inside = 0
+    for part in _BOX_PARTS.finditer(text):
+        if depth == 0 and part["bare"]:
+            spans.append((part.start(), part["bare"], part.end()))
+        elif part["box"] and depth == 0:
+            depth, start, inside = 1, part.start(), part.end()
+        elif depth and (part["box"] or part[0] == "{"):
+            depth += 1
+        elif depth and part[0] == "}" and (depth := depth - 1) == 0:
+            content = re.sub(r"^\\boxed\{(.*)\}$", r"\1", text[inside : part.start()].strip())
+            spans += [(start, content, part.end())] * bool(content)
+    if depth:
         return None
-    size = Fraction(found["digits"].replace(",", "")) * Fraction(f"1{found['exponent'] or ''}")
-    return (size + int(found["whole"] or 0)) * (-1 if found["sign"] else 1)
+    starts = [*(span[0] for span in spans[1:]), len(text)]
+    return [(x, text[end:until]) for (_, x, end), until in zip(spans, starts, strict=False)]
+
+
+def _last_list(answers: list[tuple[str, str]]) -> str:
+    """The last answer, with those that are offered together with it."""
+    members = [answers[-1][0].strip()]
+    for content, after in reversed(answers[:-1]):
+        if not joins(after):
+            break
+        members.append(content.strip())
+    return " or ".join(dict.fromkeys(reversed(members)))

@@ -1,9 +1,11 @@
 """A user's reward function, called as TRL calls it."""
 
-import asyncio
 import inspect
+import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from concurrent.futures import Future
+from traceback import walk_tb
 from typing import Any, NamedTuple, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -11,17 +13,25 @@ import numpy as np
 from rlnn_core.errors import DataError, RewardError, suggestion
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.data.tables import plain_name
+from rlnn_core.language.rewards import event_loop
+from rlnn_core.language.rewards.logged import Logged
 
 RewardFunction: TypeAlias = Callable[..., Any]
 """`fn(prompts=, completions=, completion_ids=, **columns)`: a score or None for each sample."""
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state")
+_ALWAYS_GIVEN = (
+    *("prompts", "completions", "completion_ids"),
+    *("trainer_state", "log_metric", "log_extra"),
+)
+_log = logging.getLogger("rlnn")
 
 
 class Sample(NamedTuple):
     example: Example
     text: str
     token_ids: list[int]
+    opening: str = ""
+    """The start of the turn, which the template or the prompt wrote for the model."""
 
 
 class TrainerState(NamedTuple):
@@ -34,31 +44,69 @@ class OwnReward:
 
     def __init__(self, name: str, function: RewardFunction, examples: Sequence[Example]) -> None:
         self._name, self._function, self._wanted = name, function, _parameters(function)
-        self._columns = dict.fromkeys(column for each in examples for column in each.columns)
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+            type(function).__call__
+        )
+        self._columns = {column: column for each in examples for column in each.columns}
+        """From each name that a column is passed under, to its name in an example."""
+        self._columns |= {own: x for each in examples for x, own in each.spellings.items()}
         self._has_answers = any(example.answer is not None for example in examples)
-        offered = {*_ALWAYS_GIVEN, *self._columns, *["answer"] * self._has_answers}
         for each in self._wanted:
-            gathers = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            if each.default is each.empty and not gathers and plain_name(each.name) not in offered:
-                hint = suggestion(each.name, sorted(offered))
-                raise DataError(
-                    f"reward {name} needs a column {each.name!r} that the data lacks; {hint}"
-                )
+            if each.default is each.empty and each.kind not in (
+                each.VAR_KEYWORD,
+                each.VAR_POSITIONAL,
+            ):
+                self._require(each.name, examples)
 
-    def __call__(self, samples: Sequence[Sample], state: TrainerState) -> list[float]:
+    def start(self, samples: Sequence[Sample], state: TrainerState, logged: Logged) -> Future[Any]:
+        """Call the function, once. If it is async, it goes on beside the caller."""
+        arguments = self._arguments(samples, state, logged)
         try:
-            scores = self._call(samples, state)
+            result = self._function(**arguments)
         except Exception as error:
-            raise self._blame(samples, state, error) from error
-        if isinstance(scores, str) or not hasattr(scores, "__len__") or len(scores) != len(samples):
+            raise self._failure(samples, error) from error
+        if inspect.isawaitable(result):
+            return event_loop.start(result)
+        done: Future[Any] = Future()
+        done.set_result(result)
+        return done
+
+    def finish(self, samples: Sequence[Sample], started: Future[Any]) -> list[float]:
+        try:
+            scores = started.result()
+        except Exception as error:
+            raise self._failure(samples, error) from error
+        if (
+            isinstance(scores, str | Mapping | Set)
+            or not hasattr(scores, "__len__")
+            or getattr(scores, "ndim", 1) == 0
+            or len(scores) != len(samples)
+        ):
             raise RewardError(
                 f"reward {self._name} must return {len(samples)} scores, got {scores!r:.80}"
             )
         return [_as_score(self._name, x, each) for x, each in zip(scores, samples, strict=True)]
 
-    def _call(self, samples: Sequence[Sample], state: TrainerState) -> Any:
+    def _require(self, parameter: str, examples: Sequence[Example]) -> None:
+        column = plain_name(parameter)
+        offered = {*_ALWAYS_GIVEN, *self._columns.values(), *["answer"] * self._has_answers}
+        if column not in offered:
+            hint = suggestion(parameter, sorted(offered))
+            raise DataError(
+                f"reward {self._name} needs a column {parameter!r} that the data lacks; {hint}"
+            )
+        is_column = column in self._columns and column not in _ALWAYS_GIVEN
+        if is_column and all(_is_empty(example.columns.get(column)) for example in examples):
+            _log.warning(
+                "reward %s needs the column %r, which is empty in every row", self._name, parameter
+            )
+
+    def _arguments(
+        self, samples: Sequence[Sample], state: TrainerState, logged: Logged
+    ) -> dict[str, object]:
         offered: dict[str, object] = {
-            name: [each.example.columns.get(name) for each in samples] for name in self._columns
+            name: [each.example.columns.get(column) for each in samples]
+            for name, column in self._columns.items()
         }
         if self._has_answers:
             offered.setdefault("answer", [each.example.answer for each in samples])
@@ -68,27 +116,42 @@ class OwnReward:
             "completion_ids": [each.token_ids for each in samples],
             "trainer_state": state,
         }
+        offered = {"log_metric": logged.log_metric, "log_extra": logged.log_extra, **offered}
         wanted = self._wanted
         named = {
-            x.name: offered[plain_name(x.name)] for x in wanted if plain_name(x.name) in offered
+            x.name: offered[plain_name(x.name)]
+            for x in wanted
+            if plain_name(x.name) in offered and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
         }
         takes_all = not wanted or any(each.kind is each.VAR_KEYWORD for each in wanted)
-        result = self._function(**({**offered, **named} if takes_all else named))
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return {**offered, **named} if takes_all else named
 
-    def _blame(
-        self, samples: Sequence[Sample], state: TrainerState, error: Exception
-    ) -> RewardError:
-        """A function takes a whole batch, so the sample is found by trying each alone."""
-        for each in samples:
-            try:
-                self._call([each], state)
-            except Exception as own:
-                return RewardError(f"reward {self._name} raised {own!r} on {_described(each)}")
-        return RewardError(
-            f"reward {self._name} raised {error!r} on the batch that starts with "
-            f"{_described(samples[0])}"
+    def _failure(self, samples: Sequence[Sample], error: Exception) -> RewardError:
+        """The sample is looked for in the traceback, as calling a judge again may cost money."""
+        frames = [x for x in walk_tb(error.__traceback__) if x[0].f_code.co_filename != __file__]
+        by_text = {id(sample.text): sample for sample in reversed(samples)}
+        held = (
+            by_text.get(id(_text_in(value)))
+            for frame, _ in reversed(frames)
+            for value in list(frame.f_locals.values())
         )
+        if (sample := next(filter(None, held), None)) is not None:
+            on = _described(sample)
+        else:
+            on = f"the batch that starts with {_described(samples[0])}"
+        where = "".join(f" ({x.f_code.co_filename}, line {line})" for x, line in frames[-1:])
+        return RewardError(f"reward {self._name} raised {error!r}{where} on {on}")
+
+
+def _text_in(value: object) -> object:
+    """A completion's text, in either of the forms that a function is given."""
+    message = value[0] if type(value) is list and len(value) == 1 else value
+    return message.get("content") if type(message) is dict else message
+
+
+def _is_empty(cell: object) -> bool:
+    is_blank = isinstance(cell, str) and not cell.strip()
+    return cell is None or is_blank or (isinstance(cell, float) and math.isnan(cell))
 
 
 def _parameters(function: RewardFunction) -> list[inspect.Parameter]:

@@ -1,7 +1,9 @@
 """The role that gives rewards: functions, a reward model, or both."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,18 +11,22 @@ import numpy as np
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ModelError
+from rlnn_core.language.cutting import shortened
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.episodes import Episode
 from rlnn_core.language.model import packing
 from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
 from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
+from rlnn_core.language.prompts import opening_of
 from rlnn_core.language.protocols import LoadOptions, Tokenizer, has_static_cache
 from rlnn_core.language.rewards.functions import Sample, TrainerState
+from rlnn_core.language.rewards.logged import Logged
 from rlnn_core.language.rewards.weighted import Rewards, Scored
 from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.storage.tensors import mapped
 
 _SCORE = "score.weight"
+_log = logging.getLogger("rlnn")
 
 
 class RewardScorer:
@@ -28,12 +34,18 @@ class RewardScorer:
         self, runtime: Runtime, config: LanguageConfig, rewards: Rewards, tokenizer: Tokenizer
     ) -> None:
         self._rewards, self._tokenizer = rewards, tokenizer
+        self._logged = Logged()
         if config.reward_model:
             rewards.model = RewardModel(runtime, config)
 
     def score(self, episodes: Sequence[Episode], state: TrainerState) -> Scored:
         examples, replies = [x.prompt.example for x in episodes], [x.token_ids for x in episodes]
-        return self._rewards(self._samples(examples, replies), state)
+        return self._rewards(self._samples(examples, replies), state, self._logged)
+
+    def take_logged(self) -> Logged:
+        """What the rewards have logged in training since this was last called."""
+        logged, self._logged = self._logged, Logged()
+        return logged
 
     def accuracy(
         self, examples: Sequence[Example], replies: Sequence[packing.Tokens], state: TrainerState
@@ -43,23 +55,30 @@ class RewardScorer:
     def _samples(
         self, examples: Sequence[Example], replies: Sequence[packing.Tokens]
     ) -> list[Sample]:
-        pairs = zip(examples, replies, strict=True)
+        distinct = {example.key: example for example in examples}
+        openings = {key: opening_of(x, self._tokenizer) for key, x in distinct.items()}
         return [
-            Sample(example, reply_text(self._tokenizer, ids), list(ids)) for example, ids in pairs
+            Sample(example, reply_text(self._tokenizer, ids), list(ids), openings[example.key])
+            for example, ids in zip(examples, replies, strict=True)
         ]
 
 
 class RewardModel:
-    """A Hugging Face sequence classifier with one label, read at a conversation's last token."""
+    """A Hugging Face sequence classifier with one label, read at the last token that is not PAD."""
 
     def __init__(self, runtime: Runtime, config: LanguageConfig) -> None:
         folder = find_model(str(config.reward_model))
         self._runtime, self._weight = runtime, _score_weight(folder)
         self._tokenizer = HubTokenizer(folder, replace(config, use_chat_template=True))
-        self._limit = longest_sequence(read_config(folder)) or 2**31
+        stored = read_config(folder)
+        self._limit = longest_sequence(stored) or 2**31
+        self._pad = (stored.get("text_config") or stored).get("pad_token_id")
+        self._has_warned = False
+        on_cpu = runtime.device.startswith("cpu")
+        bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
         self._budget = config.micro_batch_tokens
         model = runtime.engine.language_model(
-            folder, LoadOptions(LoRAConfig(), False, True), runtime.device
+            folder, LoadOptions(LoRAConfig(), bfloat16, True), runtime.device
         )
         compiled = runtime.compiles and has_static_cache(model)
         self._shapes = packing.Shapes(compiled, self._limit, 1)
@@ -68,10 +87,7 @@ class RewardModel:
         )
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
-        whole = [
-            self._tokenizer.encode_with_reply(x.example.prompt, x.text)[-self._limit :]
-            for x in samples
-        ]
+        whole = [self._tokens(sample) for sample in samples]
         scores, nothing = np.zeros(len(whole)), [[0]] * len(whole)
         for part in packing.micro_batches(
             whole, nothing, range(len(whole)), self._budget, self._shapes
@@ -82,8 +98,30 @@ class RewardModel:
             )
         return list(scores.tolist())
 
+    def _tokens(self, sample: Sample) -> list[int]:
+        example = sample.example
+        encode = partial(
+            self._tokenizer.encode_with_reply, reply=sample.text, **example.template_arguments
+        )
+        try:
+            ids = encode(example.prompt)
+        except Exception as error:
+            raise ModelError(f"reward_model cannot read {example.place}: {error}") from error
+        if len(ids) > self._limit:
+            if not self._has_warned:
+                _log.warning("reward_model reads %d tokens; a longer chat is cut", self._limit)
+            self._has_warned = True
+            span = self._tokenizer.users_text(example.prompt)
+            ids = shortened(example.prompt, encode, self._limit, span) or ids[-self._limit :]
+        # No token sees a later one, so to drop those after it is to read the one before them.
+        while len(ids) > 1 and ids[-1] == self._pad:
+            ids.pop()
+        return ids
+
     def _run(self, model: Module, packed: packing.Packed) -> Array:
-        return packing.prompt_states(self._runtime.engine, model, packed, 0)[0]
+        engine = self._runtime.engine
+        last = packing.prompt_states(engine, model, packed, 0)[0]
+        return engine.xp.astype(last, engine.xp.float32)
 
 
 def _score_weight(folder: Path) -> HostArray:

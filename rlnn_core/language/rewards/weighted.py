@@ -1,7 +1,8 @@
 """A task's rewards: choosing them, checking the data against them, and adding them up."""
 
-import re
+import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,16 +10,25 @@ import numpy as np
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.references import find_function
-from rlnn_core.errors import ConfigError, DataError, suggestion
+from rlnn_core.errors import ConfigError, DataError, require_extra, suggestion
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.rewards import answers
+from rlnn_core.language.rewards.choice import suited_to
+from rlnn_core.language.rewards.equivalence import same_maths
+from rlnn_core.language.rewards.formats import Format
 from rlnn_core.language.rewards.functions import OwnReward, RewardFunction, Sample, TrainerState
+from rlnn_core.language.rewards.logged import Logged
 from rlnn_core.maths.groups import combine_rewards
 
-_Scorer: TypeAlias = Callable[[Sequence[Sample], TrainerState], list[float]]
+_Scorer: TypeAlias = Callable[[Sequence[Sample]], list[float]]
 
-_COMPARISONS = {"numeric": answers.same_number, "exact_match": answers.same_text}
+_COMPARISONS = {
+    "math": same_maths,
+    "numeric": answers.same_number,
+    "exact_match": answers.same_text,
+}
 _BUILT_IN = (*_COMPARISONS, "format")
+_log = logging.getLogger("rlnn")
 
 
 class Scored(NamedTuple):
@@ -52,12 +62,14 @@ class Rewards:
     ) -> None:
         single = callable(given) or isinstance(given, str)
         chosen: Any = [given] if single else given or config.rewards
-        self._scorers: dict[str, _Scorer] = {}
+        self._scorers: dict[str, _Scorer | OwnReward] = {}
         self.model: Callable[[Sequence[Sample]], list[float]]
         """Set by whoever loads the `reward_model`."""
         self.judge: str | None = None
         """The reward that says whether an answer is right, if any does."""
-        for each in chosen or ([] if config.reward_model else [_suited_to(examples)]):
+        self.automatic = None if chosen or config.reward_model else suited_to(examples)
+        """The reward that the answers called for, if none was set."""
+        for each in [self.automatic] if self.automatic else chosen:
             if each == "format":
                 self._add(each, _matching(config.format_pattern))
             elif each in tuple(_COMPARISONS):
@@ -68,7 +80,9 @@ class Rewards:
                 name = getattr(function, "__name__", type(function).__name__)
                 self._add(name, OwnReward(name, function, examples))
         if config.reward_model:
-            self._add("reward_model", lambda samples, _: self.model(samples))
+            self._add("reward_model", lambda samples: self.model(samples))
+        if config.format_pattern != LanguageConfig.format_pattern and "format" not in self._scorers:
+            _log.warning("format_pattern has no effect, since format is not among the rewards")
         self._weights = config.reward_weights or None
         if self._weights and len(self._weights) != len(self.names):
             raise ConfigError(
@@ -79,8 +93,10 @@ class Rewards:
     def names(self) -> list[str]:
         return list(self._scorers)
 
-    def __call__(self, samples: Sequence[Sample], state: TrainerState) -> Scored:
-        parts = {name: np.array(fn(samples, state), float) for name, fn in self._scorers.items()}
+    def __call__(
+        self, samples: Sequence[Sample], state: TrainerState, logged: Logged | None = None
+    ) -> Scored:
+        parts = self._parts(self.names, samples, state, logged or Logged())
         return Scored(
             combine_rewards(np.stack(list(parts.values()), 1), weights=self._weights), parts
         )
@@ -89,9 +105,29 @@ class Rewards:
         """The share that the judge finds right, or without one the mean reward."""
         if self.judge is None:
             return _mean(self(samples, state).totals) or 0.0
-        return _mean(np.array(self._scorers[self.judge](samples, state))) or 0.0
+        return _mean(self._parts([self.judge], samples, state, Logged())[self.judge]) or 0.0
 
-    def _add(self, name: str, scorer: _Scorer) -> str:
+    def _parts(
+        self, names: Sequence[str], samples: Sequence[Sample], state: TrainerState, logged: Logged
+    ) -> dict[str, HostArray]:
+        """Async rewards start first, and so run beside each other and beside the rest."""
+        scorers = {name: self._scorers[name] for name in names}
+        own = {name: x for name, x in scorers.items() if isinstance(x, OwnReward)}
+        started: dict[str, Future[Any]] = {}
+        try:
+            for name in sorted(own, key=lambda name: not own[name].is_async):
+                started[name] = own[name].start(samples, state, logged)
+            scores = {k: x(samples) for k, x in scorers.items() if not isinstance(x, OwnReward)}
+            wait(started.values(), return_when=FIRST_EXCEPTION)
+            # One that has failed is reported without waiting for the others.
+            for name in sorted(own, key=lambda name: not started[name].done()):
+                scores[name] = own[name].finish(samples, started[name])
+        finally:
+            for future in started.values():
+                future.cancel()
+        return {name: np.array(scores[name], float) for name in names}
+
+    def _add(self, name: str, scorer: _Scorer | OwnReward) -> str:
         while name in self._scorers:
             name = f"{name}_{len(self._scorers)}"
         self._scorers[name] = scorer
@@ -99,40 +135,33 @@ class Rewards:
 
 
 def _matching(pattern: str) -> _Scorer:
-    matches = re.compile(pattern, re.DOTALL).fullmatch
-    return lambda samples, _: [float(bool(matches(each.text.strip()))) for each in samples]
+    is_met = Format(pattern)
+    return lambda samples: [float(is_met(each.opening, each.text)) for each in samples]
 
 
 def _comparing(name: str, examples: Sequence[Example]) -> _Scorer:
+    if name == "math":
+        require_extra("llm", "math_verify")
+    first: dict[str | None, Example] = {}
     for example in examples:
-        if example.answer is None:
+        first.setdefault(example.answer, example)
+    for answer, example in first.items():
+        if answer is None or not answers.marked(answer):
             raise DataError(f"{example.place}: there is no answer, which the reward {name} needs")
-        if name == "numeric" and answers.sole_number(example.answer) is None:
+        if name == "numeric" and answers.sole_number(answer) is None:
             raise DataError(
-                f"{example.place}: the answer {answers.marked(example.answer)!r:.60} "
-                "is not a number such as 1234.5; mend it, or set rewards=exact_match"
+                f"{example.place}: the answer {answers.marked(answer)!r:.60} is not a number "
+                "such as 1234.5; mend it, or set rewards=math or rewards=exact_match"
             )
     same = _COMPARISONS[name]
-    return lambda samples, _: [float(same(x.text, x.example.answer or "")) for x in samples]
+    return lambda samples: [
+        float(same(x.opening + x.text, x.example.answer or "")) for x in samples
+    ]
 
 
 def _mean(scores: HostArray) -> float | None:
     scored = scores[~np.isnan(scores)]
     return float(scored.mean()) if scored.size else None
-
-
-def _suited_to(examples: Sequence[Example]) -> str:
-    given = [example.answer for example in examples if example.answer is not None]
-    if not given:
-        raise DataError(
-            f"{examples[0].place}: there is no column of answers among "
-            f"{', '.join(examples[0].columns)}; name one answer, or set answer_column or rewards"
-        )
-    # Loosely, so that numbers in a form that cannot be read are refused, not compared as text.
-    numbers = sum(
-        bool(re.fullmatch(r"[\W\d]*\d[\W\d]*", answers.marked(answer))) for answer in given
-    )
-    return "numeric" if 2 * numbers > len(given) else "exact_match"
 
 
 def _find(reference: object) -> RewardFunction:

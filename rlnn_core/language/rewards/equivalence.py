@@ -1,0 +1,154 @@
+"""The `math` reward: whether a reply's final answer is the same mathematics as the right one."""
+
+import re
+from fractions import Fraction
+
+from rlnn_core.language.rewards import answers, notation
+from rlnn_core.language.rewards.notation import LONGEST
+from rlnn_core.language.rewards.verifier import verified
+
+_FUNCTIONS = "sqrt|sin|cos|tan|cot|sec|csc|log|ln|exp|pi"
+_NO_WORDS = re.compile(rf"\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]+|\b(?:{_FUNCTIONS}|or|and|inf)\b")
+_SPAN = re.compile(
+    r"\$\$(.+?)\$\$|(?<!\\)\$([^$\n]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL
+)
+_LEAD_IN = re.compile(r"(?:\b(?:is|are|equals|get)\b:?|(?i:answer)\W{0,2}:)")
+_NEGATION = re.compile(r"(?:\bnot|n't|\bthan)(?: be| equal| equal to)?\s*$")
+_IN_A_BASE = re.compile(r"\(?([0-9A-F]+)\)?_\{? ?(\d+)\}?")
+# Dates, times, ranges and versions are no arithmetic: 2020-01-05 is not 2020-02-04.
+_CODE = re.compile(r"\d+(?:-\d+)+|\d+(?:[/.:]\d+){2,}|\d\d?:\d\d(?: ?[apAP]\.?[mM]\.?)?")
+_AS_LATEX = (
+    (r"√ ?(\d+|\w)", r"\\sqrt{\1}"),
+    (r"√", "sqrt"),
+    (rf"(?<![\\a-zA-Z])(?!sqrt)({_FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+    *(("π", r"\\pi "), ("∞", r"\\infty "), ("[×·]", r"\\cdot "), ("±", r"\\pm ")),
+    *(("≤|<=", r"\\le "), ("≥|>=", r"\\ge "), ("≠", r"\\ne "), ("∪", r"\\cup ")),
+    *(("²", "^2"), ("³", "^3"), (r"\*\*", "^"), ("°", "")),
+    (r"^[a-zA-Z] ?\\in\b", ""),
+)
+_DIGITS_TO_ROUND = 6
+
+
+def same_maths(reply: str, answer: str) -> bool:
+    given, right = answers.final(reply), answers.marked(answer)
+    if given.boxed:
+        return _same(given.text, right)
+    if (stated := _last_statement(answers.prose(given.text))) is not None:
+        return _same(stated, right)
+    number = answers.stated_number(given)
+    if number is None or _is_text(notation.tidied(right)):
+        return _same_words(_LEAD_IN.split(given.text[-LONGEST:])[-1], right)
+    return _same(str(number), right)
+
+
+def is_maths(answer: str) -> bool:
+    """A number or a formula, and not words, a date or a choice's letter."""
+    if len(answer) > LONGEST:
+        return False
+    text = notation.without_unit(notation.tidied(answer))
+    has_symbols = bool(re.search(r"[\d\\+^=<>π√∞]|\b[a-z] ?[-*/] ?[a-z]\b", text))
+    is_formula = has_symbols and not _CODE.fullmatch(text) and not _has_words(text)
+    return is_formula or notation.sole_number(answer) is not None
+
+
+def _same(given: str, right: str) -> bool:
+    if not given or max(len(given), len(right)) > LONGEST:
+        return bool(given) and given == right
+    ours, theirs = notation.tidied(given), notation.tidied(right)
+    values = notation.sole_number(given), notation.sole_number(right)
+    if values[0] is not None and values[1] is not None:
+        return _same_value(ours, values[0], theirs, values[1])
+    if _is_text(theirs):
+        return _same_words(given, right)
+    if _squeezed(ours) == _squeezed(theirs):
+        return True
+    # The verifier ignores a base. The question names it, so a reply may leave it out.
+    bases = _IN_A_BASE.fullmatch(ours), _IN_A_BASE.fullmatch(theirs)
+    if bases[0] and bases[1]:
+        return bases[0].groups() == bases[1].groups()
+    if bases[0] or bases[1]:
+        return (bases[0][1] if bases[0] else ours) == (bases[1][1] if bases[1] else theirs)
+    return verified(_latex(ours), _latex(theirs))
+
+
+def _same_value(ours: str, value: Fraction, theirs: str, right: Fraction) -> bool:
+    """Exactly, but that 50% is also 0.5, and that 0.333333 is 1/3."""
+    percents = ["%" in text or "percent" in text for text in (ours, theirs)]
+    if percents[0] != percents[1] and (
+        value == right * 100 if percents[0] else right == value * 100
+    ):
+        return True
+    return (
+        value == right or _rounds(right, theirs, value, ours) or _rounds(value, ours, right, theirs)
+    )
+
+
+def _rounds(fraction: Fraction, spelt: str, decimal: Fraction, text: str) -> bool:
+    digits = re.search(r"\d*\.(\d+)", text)
+    if digits is None or "." in spelt or "/" not in notation.flattened(spelt):
+        return False
+    precise = len(digits[0].replace(".", "").lstrip("0")) >= _DIGITS_TO_ROUND
+    return precise and round(fraction, len(digits[1])) == decimal
+
+
+def _last_statement(text: str) -> str | None:
+    """The formula that a reply with no box ends on, unless it ends on a number in a sentence."""
+    # Words between two dollar signs lie between two prices.
+    if spans := [x for x in _SPAN.finditer(text) if not (x[2] and _has_words(_bare(x[2])))]:
+        if re.search(r"\d", text[spans[-1].end() :]):
+            return None
+        members = [spans.pop()]
+        while spans and re.fullmatch(r",? ?(?:or|and|,) ?\w{0,7} ?", _gap(spans[-1], members[0])):
+            members.insert(0, spans.pop())
+        before, after = text[: members[0].start()], text[members[-1].end() :]
+        if _NEGATION.search(before[-30:]):
+            return ""
+        stated = " or ".join(span[span.lastindex or 0] for span in members)
+        # A lone number is read with the words around it, and a lone name is not the answer.
+        is_number = notation.NUMBER.fullmatch(stated.strip())
+        is_name = re.fullmatch(r"\s*[a-zA-Z]+\s*", stated) and re.search(r"\d", before)
+        if is_number or is_name:
+            return None
+        return stated + "".join(re.findall(r"^ (?:thousand|[mb]illion)\b", after))
+    ending = _LEAD_IN.split(text.strip().rpartition("\n")[2])[-1].strip(" .!*")
+    is_formula = is_maths(ending) and not re.search(r"[.:] |\b(?:so|So|it|It|no|No)\b", ending)
+    return ending if is_formula else None
+
+
+def _bare(formula: str) -> str:
+    return re.sub(r"\\(?:text|mbox|mathrm)\w*\{[^{}]*\}", "", formula)
+
+
+def _gap(first: re.Match[str], second: re.Match[str]) -> str:
+    return first.string[first.end() : second.start()]
+
+
+def _has_words(text: str) -> bool:
+    """Letters in a formula, such as 2abc or xyz^2, touch its other symbols."""
+    pattern = r"(?<![\w^+*/={(-])[^\W\d_]{3,}(?![\w^+*/=})(-])"
+    return bool(re.search(pattern, _NO_WORDS.sub(" ", text)))
+
+
+def _is_text(tidy: str) -> bool:
+    """The verifier reads letters as a product, in which "team" equals "mate"."""
+    is_word = re.fullmatch(r"\(?[A-Z]\)?|[^\W\d_]{3,}", tidy)
+    return bool(is_word or _CODE.fullmatch(tidy) or _has_words(notation.without_unit(tidy)))
+
+
+def _same_words(given: str, right: str) -> bool:
+    ours, theirs = (
+        re.sub(r"[\s().*]", "", notation.tidied(text[:LONGEST])).casefold()
+        for text in (given, right)
+    )
+    return bool(ours) and ours == theirs
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"(?<!\d) | (?!\d)", "", text).rstrip(".")
+
+
+def _latex(tidy: str) -> str:
+    text = notation.without_unit(tidy).lstrip(notation.CURRENCY)
+    for pattern, replacement in _AS_LATEX:
+        text = re.sub(pattern, replacement, text)
+    return text.strip()
