@@ -17,7 +17,7 @@ from rlnn_core.language.rewards.functions import Sample, TrainerState
 
 def task_of(answers, rewards=None):
     rows = [{"prompt": f"p{n}", "answer": answer} for n, answer in enumerate(answers)]
-    return Task.read(GRPOConfig(), rows, rows, rewards)
+    return Task.read(GRPOConfig(), rows, [{**rows[0], "prompt": "held out"}], rewards)
 
 
 def earned(reply, answer, reward=None, opening=""):
@@ -56,6 +56,8 @@ def test_the_answers_choose_the_reward(answers, now, at_first):
 
 
 SAY_FIVE = [
+    *(r"\boxed{\textbf{(B) } 5}", r"\boxed{\text{The answer is } 5}", r"\boxed{5\text{ 个}}"),
+    *(r"\boxed{5^{\text{th}}}", r"\boxed{\color{red}{5}}", "5 kg of CO2", "5. That is all."),
     *("5", "It is **5**.", "So the answer is $5$.", r"We get \(x = 5\).", "5.00", "答案是5。"),
     *(
         "It costs $2 and then $3, so $5 in all.",
@@ -72,11 +74,17 @@ SAY_FIVE = [
     *("Maybe 6</think>5", "<reasoning>6</reasoning><answer>It is 5 eggs</answer> of 9"),
 ]
 DO_NOT_SAY_FIVE = [
+    *(r"\boxed{n=3 \quad n=5}", r"\boxed{n=3 \\ n=5}", r"\boxed{5\text{k}}", r"\boxed{5\text{万}}"),
     *("", "3 or 5", "3 eggs or 5 eggs", "It is 3, or maybe 5.", "3, 4, 5", "1 2 3 4 5", "3-5"),
     *("between 3 and 5", "x = 3 or x = 5", "$3$ or $5$", "It is not 5.", "It isn't $5$", "x > 5"),
     *("more than 5", "5 or more", "2^5", "3√5", r"\sqrt{5}", "sqrt(5)", "x + 5", "5x", "5π", "5²"),
     *(r"\frac{x}{5}", r"\frac{5}{x}", "2.5/5", "4:5", "a_5", "negative 5", "5 thousand", "$5k"),
-    *("### Step 5\nLet me see", "#### 5. Conclusion\nUnsure", "Step 5: think", "5. Add them up"),
+    *(
+        "### Step 5\nLet me see",
+        "#### 5. Conclusion\nUnsure",
+        "Step 5: think",
+        "Plan:\n5. Add them up",
+    ),
     *(
         r"\boxed{3} or \boxed{5}",
         "\\boxed{3}\n\\boxed{5}",
@@ -113,7 +121,7 @@ EQUAL = [
         ("pi/2", r"\frac{\pi}{2}"),
     ),
     *(("(x+1)^2", "x^2+2x+1"), ("-5i+6", "6 - 5i"), ("y = 2x + 3", "y = 3 + 2x"), ("5", "x=5")),
-    *(("-2, 1", "1,-2"), (r"1 \text{ and } -2", "1,-2"), ("x=1, x=-2", "1,-2"), ("t 2", "t 2")),
+    *(("-2, 1", "1,-2"), (r"1 \text{ and } -2", "1,-2"), ("x=1, x=-2", "1,-2"), ("1 000", "1000")),
     *((r"1-\sqrt{19}, 1+\sqrt{19}", r"1 \pm \sqrt{19}"), (r"3 < x \le 4", "(3,4]")),
     *((r"x \in [1, 2]", "[1,2]"), (r"(1.5,-13)", r"\left( \frac{3}{2}, -13 \right)")),
     *(

@@ -162,7 +162,7 @@ def test_decoding_keeps_tags_and_drops_markers_even_in_a_worker(folder):
 
 def test_template_arguments_are_a_setting(tmp_path):
     (file := tmp_path / "a.toml").write_text('[chat_template_kwargs]\nmode = "no"\nsizes.a = 1')
-    config = merge_config(GRPOConfig(), load_toml_config(file))
+    config = load_toml_config(file)
     config = apply_overrides(config, ["chat_template_kwargs.enable_thinking=False"])
     expected = {"mode": "no", "sizes": {"a": 1}, "enable_thinking": False}
     assert config.chat_template_kwargs == expected

@@ -16,7 +16,8 @@ CASES = {
 TEMPLATE = (
     "<|bos|>{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>{% endif %}"
     "{% for m in messages %}{{ '<|start|>' + m.role + '\n' + m.content }}"
-    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|end|>{% endfor %}"
+    "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    "<|end|>{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}"
     "{% if enable_thinking %}{{ '<think>\n' }}{% endif %}{% endif %}"
 )

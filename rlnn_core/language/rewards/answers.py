@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rlnn_core.language.rewards import notation
 from rlnn_core.language.rewards.notation import LONGEST, NUMBER
-from rlnn_core.language.thinking import after_thinking
+from rlnn_core.language.thinking import CLOSES, OPENS, after_thinking
 
 _BOX_PARTS = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\boxed (?P<bare>[^\s${}]+)|\\.|[{}]")
 # What lies between the members of a list of answers, or of guesses.
@@ -17,11 +17,11 @@ _JOINING = re.compile(
 )
 _HEADING = re.compile(
     r"^ *(?:#{1,6} .*\n(?=\s*\S)|(?:#{1,6} |\*\*)? *(?:Step|Part|Case) \d+\b"
-    r"|(?:#{1,6} )?\d+[.)] (?=\S))",
+    r"|(?:#{1,6} \d+|(?<=\n)\d+|1)[.)] (?=\S))",
     re.MULTILINE,
 )
 _CLUTTER = re.compile(
-    r"</?\w+>|<\|\w+\|>|[-=]+>|(?:(?<=\d m)|(?<=\dm)|(?<=[ckm]m|ft|in|yd|mi)|(?<=/s)"
+    r"</?\w+>|<\|\w+\|>|(?:(?<=\d m)|(?<=\dm)|(?<=[ckm]m|ft|in|yd|mi)|(?<=/s)"
     r"|(?<=units|eters|etres|nches)|(?<=feet))(?:\^\{?[23]\}?|[²³])"
 )
 _OPERATOR = r"[+*/×÷·]|\\(?:times|cdot|div)"
@@ -80,9 +80,11 @@ def stated_number(answer: Final) -> Fraction | None:
     if answer.boxed:
         return notation.sole_number(answer.text)
     text = notation.flattened(_CLUTTER.sub(" ", notation.tidied(prose(answer.text))))
-    text = re.sub(" +", " ", text)
+    text = re.sub(" +", " ", re.sub("[-=]>", "→", text))
     if not (found := list(NUMBER.finditer(text))):
         return None
+    # The 2 of CO2 is part of a name.
+    found = [x for x in found if not text[x.start() - 1 : x.start()].isupper()] or found
     last = found[-1]
     before, after = text[: last.start()][-40:], text[last.end() :]
     if _BEFORE_A_PIECE.search(before) or _AFTER_A_PIECE.match(after):
@@ -95,6 +97,12 @@ def stated_number(answer: Final) -> Fraction | None:
 def prose(text: str) -> str:
     """The end of a reply, without headings, the numbers of steps, and GSM8K's <<sums>>."""
     return re.sub("<<[^<>]*>>", "", _HEADING.sub("", text[-2 * LONGEST :]))
+
+
+def without_lead_in(opening: str) -> str:
+    """The opening of a turn, unless it is only words such as "Answer:", or finished thinking."""
+    rest = CLOSES.split(opening)[-1]
+    return opening if OPENS.search(rest) or re.search(r"<answer>|\\boxed|####", rest) else ""
 
 
 def same_number(reply: str, answer: str) -> bool:
@@ -110,7 +118,7 @@ def same_text(reply: str, answer: str) -> bool:
     return bool(ours) and ours == theirs
 
 
-def joins(between: str) -> bool:
+def _joins(between: str) -> bool:
     """Whether two answers with this text between them are members of one list."""
     return len(between) < 60 and not _JOINING.sub("", between)
 
@@ -153,7 +161,7 @@ def _last_list(answers: list[tuple[str, str]]) -> str:
     """The last answer, with those that are offered together with it."""
     members = [answers[-1][0].strip()]
     for content, after in reversed(answers[:-1]):
-        if not joins(after):
+        if not _joins(after):
             break
         members.append(content.strip())
     return " or ".join(dict.fromkeys(reversed(members)))

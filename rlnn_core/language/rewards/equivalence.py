@@ -12,7 +12,9 @@ _NO_WORDS = re.compile(rf"\\(?:begin|end)\{{\w+\}}|\\[a-zA-Z]+|\b(?:{_FUNCTIONS}
 _SPAN = re.compile(
     r"\$\$(.+?)\$\$|(?<!\\)\$([^$\n]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]", re.DOTALL
 )
-_LEAD_IN = re.compile(r"(?:\b(?:is|are|equals|get)\b:?|(?i:answer)\W{0,2}:)")
+_LEAD_IN = re.compile(
+    r"(?:\b(?:is|are|equals|get|[Ss]o|[Tt]hus|[Tt]herefore)\b[:,]?|(?i:answer)\W{0,2}:)"
+)
 _NEGATION = re.compile(r"(?:\bnot|n't|\bthan)(?: be| equal| equal to)?\s*$")
 _IN_A_BASE = re.compile(r"\(?([0-9A-F]+)\)?_\{? ?(\d+)\}?")
 # Dates, times, ranges and versions are no arithmetic: 2020-01-05 is not 2020-02-04.
@@ -33,12 +35,16 @@ def same_maths(reply: str, answer: str) -> bool:
     given, right = answers.final(reply), answers.marked(answer)
     if given.boxed:
         return _same(given.text, right)
-    if (stated := _last_statement(answers.prose(given.text))) is not None:
-        return _same(stated, right)
+    text = answers.prose(given.text)
+    if (formula := _last_formula(text)) is not None:
+        return _same(formula, right)
     number = answers.stated_number(given)
-    if number is None or _is_text(notation.tidied(right)):
-        return _same_words(_LEAD_IN.split(given.text[-LONGEST:])[-1], right)
-    return _same(str(number), right)
+    ending = _LEAD_IN.split(text.strip().rpartition("\n")[2])[-1].strip(" .!*")
+    is_bare = is_maths(ending) or _is_text(notation.tidied(right[:LONGEST]))
+    if number is None or notation.sole_number(right) is None:
+        return _same(ending, right) if is_bare else number is not None and _same(str(number), right)
+    # Spelt as it was, since a percent sign or a number of decimals may decide.
+    return _same(ending if notation.sole_number(ending) == number else str(number), right)
 
 
 def is_maths(answer: str) -> bool:
@@ -62,6 +68,8 @@ def _same(given: str, right: str) -> bool:
         return _same_words(given, right)
     if _squeezed(ours) == _squeezed(theirs):
         return True
+    if re.fullmatch(r"[\d. ]+", ours) and " " in ours:  # The verifier would add them up.
+        return False
     # The verifier ignores a base. The question names it, so a reply may leave it out.
     bases = _IN_A_BASE.fullmatch(ours), _IN_A_BASE.fullmatch(theirs)
     if bases[0] and bases[1]:
@@ -91,28 +99,24 @@ def _rounds(fraction: Fraction, spelt: str, decimal: Fraction, text: str) -> boo
     return precise and round(fraction, len(digits[1])) == decimal
 
 
-def _last_statement(text: str) -> str | None:
-    """The formula that a reply with no box ends on, unless it ends on a number in a sentence."""
+def _last_formula(text: str) -> str | None:
+    """The last formula between delimiters, unless a number follows it."""
     # Words between two dollar signs lie between two prices.
-    if spans := [x for x in _SPAN.finditer(text) if not (x[2] and _has_words(_bare(x[2])))]:
-        if re.search(r"\d", text[spans[-1].end() :]):
-            return None
-        members = [spans.pop()]
-        while spans and re.fullmatch(r",? ?(?:or|and|,) ?\w{0,7} ?", _gap(spans[-1], members[0])):
-            members.insert(0, spans.pop())
-        before, after = text[: members[0].start()], text[members[-1].end() :]
-        if _NEGATION.search(before[-30:]):
-            return ""
-        stated = " or ".join(span[span.lastindex or 0] for span in members)
-        # A lone number is read with the words around it, and a lone name is not the answer.
-        is_number = notation.NUMBER.fullmatch(stated.strip())
-        is_name = re.fullmatch(r"\s*[a-zA-Z]+\s*", stated) and re.search(r"\d", before)
-        if is_number or is_name:
-            return None
-        return stated + "".join(re.findall(r"^ (?:thousand|[mb]illion)\b", after))
-    ending = _LEAD_IN.split(text.strip().rpartition("\n")[2])[-1].strip(" .!*")
-    is_formula = is_maths(ending) and not re.search(r"[.:] |\b(?:so|So|it|It|no|No)\b", ending)
-    return ending if is_formula else None
+    spans = [x for x in _SPAN.finditer(text) if not (x[2] and _has_words(_bare(x[2])))]
+    if not spans or re.search(r"\d", after := text[spans[-1].end() :]):
+        return None
+    members = [spans.pop()]
+    while spans and re.fullmatch(r",? ?(?:or|and|,) ?\w{0,7} ?", _gap(spans[-1], members[0])):
+        members.insert(0, spans.pop())
+    before = text[: members[0].start()]
+    if _NEGATION.search(before[-30:]):
+        return ""
+    stated = " or ".join(span[span.lastindex or 0] for span in members)
+    # A lone number is read with the words around it, and a name after a number is not the answer.
+    is_name = re.fullmatch(r"\s*[a-zA-Z]+\s*", stated) and re.search(r"\d[^.]*$", before)
+    if is_name or notation.NUMBER.fullmatch(stated.strip()):
+        return None
+    return stated + "".join(re.findall(r"^ (?:thousand|[mb]illion)\b", after))
 
 
 def _bare(formula: str) -> str:

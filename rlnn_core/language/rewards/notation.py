@@ -49,12 +49,16 @@ _TIDYING = (
     (r"\\frac ?(\d) ?", r"\\frac{\1}"),
     (r"(\\frac\{[^{}]*\}) ?(\d)", r"\1{\2}"),
     (r"\\([$%])", r"\1"),
-    (r"\$", ""),
+    (r"\$|\\(?:text)?color\{\w+\}", ""),
+    (rf"(?<=\d)(?:\^\{{(?:{_FONT}\{{)?(?:st|nd|rd|th)\}}?\}}|(?:st|nd|rd|th)\b)", ""),
+    # Set upright, even one letter is a unit, unless it may be a scale or a constant.
+    (rf"(?<=\d) *{_FONT}\{{ *(?![kMBiexyzπ百千万亿]|[ap]m|pi|or)[^\W\d_]{{1,2}} *\}}$", " unit"),
     *[(rf"(?<![\w}}]){_FONT} ?\{{([^{{}}]*)\}}", r"\1"), (rf"{_FONT} ?\{{([^{{}}]*)\}}", r" \1")]
     * 2,
     (r"\{\\(?:bf|rm|it) ([^{}]*)\}", r" \1"),
     (r" +", " "),
     (r" \^", "^"),
+    (r"(= ?-?[\d./]+)(?: ?\\\\ ?| )(?=[a-zA-Z](?:_\{?\d\}?)? ?=)", r"\1, "),
 )
 # Numbers as NUMBER reads them. A mixed fraction becomes whole␣part.
 _FLATTENING = (
@@ -67,9 +71,12 @@ _FLATTENING = (
     (r"(?<=\d) (\d{1,2}/\d{1,2})\b", r"␣\1"),
     (r"(?<=\d) ?(?:\\times|\\cdot|[×*]) ?10\^(?:\{([-+]?\d+)\}|([-+]?\d+))", r"e\1\2"),
     (rf"(?i)\bnegative (?=[{CURRENCY}]?\d)", "-"),
-    (r"(?:^|(?<=[=:] )|(?<=is ))(?:- |minus )(?=\d)", "-"),
+    (r"(?:(?<=[=:] )|(?<=is ))(?:- |minus )(?=\d)|^minus (?=\d)|^- (?=[\d.,/]+$)", "-"),
 )
 _NAMED = re.compile(r"[^,;<>!≠]*(?:=|\\approx|≈)")
+_LABEL = re.compile(
+    r"\([A-E]\) ?(?=.)|(?i:(?:the )?(?:final )?answer(?: is)?:?|about|approximately|USD|EUR|Rs\.?) ?"
+)
 _ALTERNATIVES = re.compile(r"\b(?:or|and|not)\b|\\(?:[lg]eq?|neq?|lor|vee|[lg]t|not)\b|[≤≥]")
 LONGEST = 1000
 """The most characters in an answer. It bounds the time that any pattern here takes."""
@@ -93,9 +100,11 @@ def sole_number(text: str) -> Fraction | None:
     """The value of text that is one number, but for a name, a currency, a unit or a percent."""
     if len(text) > LONGEST or _ALTERNATIVES.search(text := tidied(text)):
         return None
-    if named := _NAMED.match(text):
+    if named := _NAMED.match(text) or _LABEL.match(text):
         text = text[named.end() :].strip()
     text = without_unit(flattened(text)).lstrip(f"{CURRENCY}+ ").rstrip(f"{CURRENCY}%°. ")
+    if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
+        text = text.replace(" ", "")
     if text[:1] + text[-1:] in ("()", "{}"):
         text = text[1:-1].strip()
     found = NUMBER.fullmatch(text)

@@ -154,9 +154,14 @@ def _comparing(name: str, examples: Sequence[Example]) -> _Scorer:
                 "such as 1234.5; mend it, or set rewards=math or rewards=exact_match"
             )
     same = _COMPARISONS[name]
-    return lambda samples: [
-        float(same(x.opening + x.text, x.example.answer or "")) for x in samples
-    ]
+
+    def is_right(sample: Sample) -> float:
+        opening = (
+            answers.without_lead_in(sample.opening) if name == "exact_match" else sample.opening
+        )
+        return float(same(opening + sample.text, sample.example.answer or ""))
+
+    return lambda samples: list(map(is_right, samples))
 
 
 def _mean(scores: HostArray) -> float | None:
