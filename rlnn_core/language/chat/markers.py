@@ -58,7 +58,13 @@ class Markers:
         text = self.pattern.sub(lambda x: _renamed(self._ids[x[0]]), text)
         text = _HIDDEN.sub(lambda x: self._spellings[int(x[1])], text)
         copy, true_ids = self._with_markers_renamed
-        return [true_ids.get(n, n) for n in copy.encode(text, add_special_tokens=False).ids]
+        ids = copy.encode(text, add_special_tokens=False).ids
+        for number in set(ids) - {self._tokenizer.unk_token_id}:
+            if (token := copy.id_to_token(number)) in self._ids:
+                raise ValueError(
+                    f"a message spells {token}, which this tokenizer cannot keep as text"
+                )
+        return [true_ids.get(number, number) for number in ids]
 
     @cached_property
     def _with_markers_renamed(self) -> tuple[Any, dict[int, int]]:

@@ -42,6 +42,7 @@ _BETWEEN_GUESSES = re.compile(
     re.IGNORECASE,
 )
 _BETWEEN_MEMBERS = re.compile(r" ?(?:[,;]|,? and|(?=.)) ?(?:\w ?= ?)?| ")
+_MOST_MEMBERS = 50
 _INTEGER = re.compile(r"[-+]?\d{1,1000}")
 
 
@@ -159,9 +160,13 @@ def _boxes(text: str) -> list[tuple[str, str]] | None:
 
 def _last_list(answers: list[tuple[str, str]]) -> str:
     """The last answer, with those that are offered together with it."""
-    members = [answers[-1][0].strip()]
+    members = {answers[-1][0].strip(): None}
     for content, after in reversed(answers[:-1]):
         if not _joins(after):
             break
-        members.append(content.strip())
-    return " or ".join(dict.fromkeys(reversed(members)))
+        members[content.strip()] = None
+    if len(members) > _MOST_MEMBERS:
+        return ""
+    # 0.5 and 1/2 are one answer.
+    distinct = {notation.sole_number(member) or member: member for member in reversed(members)}
+    return " or ".join(distinct.values())

@@ -75,7 +75,8 @@ _FLATTENING = (
 )
 _NAMED = re.compile(r"[^,;<>!≠]*(?:=|\\approx|≈)")
 _LABEL = re.compile(
-    r"\([A-E]\) ?(?=.)|(?i:(?:the )?(?:final )?answer(?: is)?:?|about|approximately|USD|EUR|Rs\.?) ?"
+    r"\([A-E]\) ?(?=.)"
+    r"|(?i:(?:the )?(?:final )?answer(?: is)?:?|about|approximately|USD|EUR|Rs\.?) ?"
 )
 _ALTERNATIVES = re.compile(r"\b(?:or|and|not)\b|\\(?:[lg]eq?|neq?|lor|vee|[lg]t|not)\b|[≤≥]")
 LONGEST = 1000
@@ -105,7 +106,7 @@ def sole_number(text: str) -> Fraction | None:
     text = without_unit(flattened(text)).lstrip(f"{CURRENCY}+ ").rstrip(f"{CURRENCY}%°. ")
     if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
         text = text.replace(" ", "")
-    if text[:1] + text[-1:] in ("()", "{}"):
+    if text[:1] + text[-1:] in ("()", "{}") and "," not in text:  # (12,102) is a pair.
         text = text[1:-1].strip()
     found = NUMBER.fullmatch(text)
     return None if found is None else value_of(found)
