@@ -114,6 +114,7 @@ def test_thinking_that_the_template_opened_is_no_answer(reward):
 
 MATRIX = r"\begin{pmatrix} 1/2 \\ -3 \end{pmatrix}"
 EQUAL = [
+    (r"\emptyset", r"\varnothing"),
     *(("(12, 102)", "(12,102)"), (r"0.5}$ or $\boxed{\frac12", "1/2")),
     *((r"\sqrt{12}", r"2\sqrt3"), ("2√3", r"2\sqrt{3}"), ("2*sqrt(3)", r"2\sqrt{3}")),
     *(

@@ -62,7 +62,7 @@ class HubTokenizer:
             return self._encode_text(prompt, text)
         return self._encode_chat(self._chat(prompt), row, finished=False)
 
-    def encode_with_reply(self, prompt: Prompt, reply: str, **row: Any) -> list[int]:
+    def encode_with_reply(self, prompt: Prompt, /, reply: str, **row: Any) -> list[int]:
         """The finished conversation, as a reward model reads it."""
         if (text := self._rendered(prompt)) is not None:
             return self._markers.encode(text + self._markers.hidden(reply) + self._layout.closing)
