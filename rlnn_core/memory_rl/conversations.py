@@ -37,7 +37,7 @@ Dialogue = tuple[Turn, ...]
 
 def read_conversations(source: Source, name: str) -> list[Conversation]:
     table = read_table(source, name, Landmarks(_FIELDS[:1], _FIELDS[1:]))
-    return [_conversation(row) for row in table.rows]
+    return [_conversation(row) for row in table.rows()]
 
 
 def openings_to_hold_out(

@@ -9,18 +9,19 @@ import numpy as np
 
 from rlnn_core.errors import DataError, require_extra
 from rlnn_core.language.data.rows import (
+    BLOCK_ROWS,
     MAX_ROW_CHARACTERS,
-    Found,
+    Block,
+    blocks,
     numbered,
     require_row_size,
     require_size,
 )
 
 _Mend: TypeAlias = Callable[[Any], Any]
-_BATCH = 512
 
 
-def of_parquet(file: IO[bytes], path: Path) -> Found:
+def of_parquet(file: IO[bytes], path: Path) -> Iterator[Block]:
     require_extra("llm", "pyarrow")
     from pyarrow import ArrowException, parquet
 
@@ -30,40 +31,40 @@ def of_parquet(file: IO[bytes], path: Path) -> Found:
         require_size(path, sum(x.total_byte_size for x in groups), reader.metadata.num_rows)
         # The sizes on record count a repeated value once. Arrow alone measures them quickly.
         size = 0
-        for batch in reader.iter_batches(_BATCH, use_threads=False):
+        for batch in reader.iter_batches(BLOCK_ROWS, use_threads=False):
             require_size(path, size := size + batch.nbytes)
-        yield from _of_batches(reader.iter_batches(_BATCH, use_threads=False), str(path))
+        yield from _of_batches(reader.iter_batches(BLOCK_ROWS, use_threads=False), str(path))
     except (ArrowException, OSError, json.JSONDecodeError) as error:
         raise DataError(f"{path} is cut short or damaged: {error}") from error
 
 
-def of_dataset(dataset: Any, name: str) -> Found:
+def of_dataset(dataset: Any, name: str) -> Iterator[Block]:
     if dataset.format["type"] == "custom":  # Its transform runs as it is read.
-        return numbered(name, dataset)
+        return blocks(numbered(name, dataset))
     require_size(name, rows=len(dataset))
     shown = dataset.with_format(
         "arrow", dataset.format["columns"], dataset.format["output_all_columns"]
     )
-    return _of_batches(shown.iter(_BATCH), name)
+    return _of_batches(shown.iter(BLOCK_ROWS), name)
 
 
-def _of_batches(batches: Iterable[Any], name: str) -> Found:
+def _of_batches(batches: Iterable[Any], name: str) -> Iterator[Block]:
     done = size = 0
     for batch in batches:
-        require_size(name, size := size + batch.nbytes)
+        held = batch.nbytes
+        require_size(name, size := size + held)
+        places = [f"{name}, row {n}" for n in range(done + 1, done + len(batch) + 1)]
         columns = [_values(column) for column in batch.columns]
-        names, is_large = batch.schema.names, batch.nbytes > MAX_ROW_CHARACTERS
-        for index, cells in enumerate(zip(*columns, strict=True)):
-            place, row = f"{name}, row {done + index + 1}", dict(zip(names, cells, strict=True))
-            if is_large and batch.slice(index, 1).nbytes > MAX_ROW_CHARACTERS:
-                require_row_size(place, len(str(row)))
-            yield place, row
+        if held > MAX_ROW_CHARACTERS:
+            for place, cells in zip(places, zip(*columns, strict=True), strict=True):
+                require_row_size(place, len(str(cells)))
+        yield Block(places, tuple(batch.schema.names), columns)
         done += len(batch)
 
 
-def _values(column: Any) -> Iterator[object]:
+def _values(column: Any) -> list[object]:
     mend = _mender(column.type)
-    return iter(column.to_pylist()) if mend is None else map(mend, column.to_pylist())
+    return list(column.to_pylist() if mend is None else map(mend, column.to_pylist()))
 
 
 def _mender(kind: Any) -> _Mend | None:

@@ -49,7 +49,7 @@ def landmarks(prompt_column: str | None, answer_column: str | None) -> Landmarks
 
 
 def choose(table: Table, prompt_column: str | None, answer_column: str | None) -> Columns:
-    present, first = table.spellings, table.rows[0]
+    present, first = table.spellings, next(table.rows())
 
     def named(setting: str, column: str) -> str:
         if (name := plain_name(column)) not in present:
@@ -119,7 +119,7 @@ def _position(name: str, prompt: Sequence[str]) -> int:
 
 
 def _filled(table: Table, name: str) -> Iterator[Row]:
-    rows = table.rows if name in table.spellings else ()
+    rows = table.rows() if name in table.spellings else ()
     return islice((row for row in rows if not is_empty(row.fields.get(name))), _ROWS_SAMPLED)
 
 

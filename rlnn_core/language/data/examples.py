@@ -3,8 +3,10 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,6 +22,7 @@ from rlnn_core.language.data.tables import Row, Source, Table, read_table
 Prompt: TypeAlias = str | list[Message]
 """Plain text, or chat messages. A last one from the assistant is a reply begun for the model."""
 
+T = TypeVar("T")
 _TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _PLACES_SHOWN = 3
 _log = logging.getLogger("rlnn")
@@ -59,10 +62,22 @@ def read_examples(
 ) -> list[Example]:
     table = read_table(source, name, columns.landmarks(prompt_column, answer_column))
     chosen = columns.choose(table, prompt_column, answer_column)
-    maker = _Maker(table, chosen)
-    examples = [maker.example(row) for row in table.rows]
+    maker, column = _Prompts(table, chosen), chosen.answer or ""
+    prompts = _once_each(table, maker.read, maker)
+    answers = _once_each(table, [column], partial(_answer, column=column))
+    for name in maker.arguments:
+        for fields, made in zip(table.fields, prompts, strict=True):
+            if name in fields:
+                fields[name] = made.arguments[name]
     columns.report_unused(table, chosen)
-    return _with_endings_settled(examples)
+    examples = [
+        Example(prompt, answer, fields, place, table.spellings, key, compound)
+        for (prompt, key, _), (answer, compound), fields, place in zip(
+            prompts, answers, table.fields, table.places, strict=True
+        )
+    ]
+    distinct = dict(zip(map(id, prompts), prompts, strict=True)).values()
+    return _with_endings_settled(examples) if any(_reply(x.prompt) for x in distinct) else examples
 
 
 class Placed(Protocol):
@@ -85,37 +100,41 @@ def _key(prompt: Prompt, fields: Mapping[str, object]) -> str:
     return json.dumps(whole, sort_keys=True, default=lambda x: getattr(x, "__name__", str(x)))
 
 
-class _Maker:
-    """Makes each distinct prompt and answer once. A table's equal cells are the same object."""
+def _once_each(table: Table, names: Sequence[str], make: Callable[[Row], T]) -> list[T]:
+    """`make` of each row, called once for rows whose cells in `names` are the same objects."""
+    cells = zip(*(map(id, table.column(name)) for name in names), strict=True)
+    firsts = list(map({}.setdefault, cells, count()))
+    made = {i: make(Row(table.places[i], table.fields[i])) for i in dict.fromkeys(firsts)}
+    return list(map(made.__getitem__, firsts))
+
+
+def _answer(row: Row, column: str) -> tuple[str | None, bool]:
+    cell = row.fields.get(column)
+    return answer_in(cell), is_compound(cell)
+
+
+class _Made(NamedTuple):
+    prompt: Prompt
+    key: str
+    arguments: dict[str, object]
+
+
+class _Prompts:
+    """Makes a row's prompt from the columns `read`."""
 
     def __init__(self, table: Table, chosen: columns.Columns) -> None:
         self._table, self._chosen = table, chosen
-        self._arguments = [name for name in TEMPLATE_COLUMNS if name in table.spellings]
+        self.arguments = [name for name in TEMPLATE_COLUMNS if name in table.spellings]
         self._is_alpaca = chosen.prompt == ("instruction",)
-        self._read = (*chosen.prompt, *self._arguments, *["input"] * self._is_alpaca)
-        self._prompts: dict[tuple[int, ...], tuple[Prompt, str, dict[str, object], object]] = {}
-        self._answers: dict[int, tuple[str | None, bool]] = {}
+        self.read = (*chosen.prompt, *self.arguments, *["input"] * self._is_alpaca)
 
-    def example(self, row: Row) -> Example:
-        place, fields = row
-        cells = [*map(fields.get, self._read)]
-        if (made := self._prompts.get(identity := tuple(map(id, cells)))) is None:
-            prompt = self._prompt(row)
-            arguments = {
-                name: messages.template_value(self._cell(row, name), place, name)
-                for name in self._arguments
-            }
-            # The cells are kept, or their ids could pass to other objects.
-            made = self._prompts[identity] = prompt, _key(prompt, arguments), arguments, cells
-        prompt, key, arguments, _ = made
-        for name in arguments.keys() & fields.keys() if arguments else ():
-            fields[name] = arguments[name]
-        cell = fields.get(self._chosen.answer or "")
-        if (answer := self._answers.get(id(cell))) is None:
-            answer = answer_in(cell), is_compound(cell)
-            if isinstance(cell, str | list | dict):
-                self._answers[id(cell)] = answer
-        return Example(prompt, answer[0], fields, place, self._table.spellings, key, answer[1])
+    def __call__(self, row: Row) -> _Made:
+        prompt = self._prompt(row)
+        arguments = {
+            name: messages.template_value(self._cell(row, name), row.place, name)
+            for name in self.arguments
+        }
+        return _Made(prompt, _key(prompt, arguments), arguments)
 
     def _cell(self, row: Row, name: str) -> object:
         cell = row.fields.get(name)

@@ -11,14 +11,14 @@ from typing import Any
 
 from rlnn_core.errors import DataError, suggestion
 from rlnn_core.language.data import arrow_rows, csv_rows, json_rows
-from rlnn_core.language.data.rows import MAX_FILE_BYTES, Found, Landmarks, require_size
+from rlnn_core.language.data.rows import MAX_FILE_BYTES, Block, Landmarks, blocks, require_size
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _UNREAD = (".zip", ".bz2", ".xz", ".zst", ".tar", ".tgz", ".xls", ".xlsx", ".arrow", ".pkl")
 
 
 @contextmanager
-def opened(path: Path, landmarks: Landmarks) -> Iterator[tuple[Found, bool]]:
+def opened(path: Path, landmarks: Landmarks) -> Iterator[tuple[Iterator[Block], bool]]:
     """The rows, read as they are asked for, and whether they come through Arrow."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
@@ -40,7 +40,7 @@ def opened(path: Path, landmarks: Landmarks) -> Iterator[tuple[Found, bool]]:
             text = stack.enter_context(io.TextIOWrapper(file, json.detect_encoding(start)))
             try:
                 with closing(_of_text(text, path, suffix, landmarks)) as found:
-                    yield found, False
+                    yield blocks(found), False
             except UnicodeDecodeError as error:
                 before = file.tell() - len(error.object) + error.start
                 file.seek(0)

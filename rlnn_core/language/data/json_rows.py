@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
@@ -29,7 +30,8 @@ def of_json(text: TextIO, path: Path, landmarks: Landmarks) -> Found:
     if held is not None:
         values, first = ((place, len(str(x)), x) for place, x in numbered(path, held)), []
     for place, characters, value in chain(first, values):
-        require_row_size(place, characters)
+        if characters > MAX_ROW_CHARACTERS:
+            require_row_size(place, characters)
         yield place, value
 
 
@@ -52,6 +54,7 @@ class _Reader:
         while (opening := self._peek()) and not (self.is_array and opening == "]"):
             yield self._value(may_hold_rows)
             may_hold_rows = False
+            yield from self._whole_lines()
         if self.is_array and not opening:
             raise DataError(f"{self._place()}: not JSON: the file ends inside its list of rows")
         self._at += self.is_array
@@ -60,6 +63,20 @@ class _Reader:
                 f"{self._place()}: more follows the list of rows; "
                 "a row must be an object with named fields"
             )
+
+    def _whole_lines(self) -> Iterator[tuple[str, int, object]]:
+        """The usual case, in a quicker loop: the next lines of the window hold one value each."""
+        window, at, name, decode = self._window, self._at, self._name, self._decode
+        self._place()
+        line = self._line
+        with suppress(RecursionError, ValueError):  # `_value` meets it again, and explains it.
+            while window.startswith("\n{", at):
+                value, end = decode(window, at + 1)
+                if window.find("\n", at + 1) != end:
+                    break
+                line, length, at = line + 1, end - at - 1, end
+                yield f"{name}, line {line}", length, value
+        self._line, self._at, self._counted = line, at, at
 
     def _peek(self) -> str:
         """Go to the next value, with enough in the window for any row. Empty at the end."""

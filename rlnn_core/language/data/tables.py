@@ -1,17 +1,25 @@
 """The rows of any source, under like names, and each with its place in the source."""
 
 import marshal
-import sys
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import repeat
+from operator import methodcaller
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from rlnn_core.errors import ArgumentTypeError, DataError
 from rlnn_core.language.data import arrow_rows, files
 from rlnn_core.language.data.rows import MAX_FILE_BYTES as MAX_FILE_BYTES
-from rlnn_core.language.data.rows import MAX_ROWS, Found, Landmarks, numbered, require_size
+from rlnn_core.language.data.rows import (
+    Block,
+    Landmarks,
+    as_mapping,
+    blocks,
+    numbered,
+    require_size,
+)
 from rlnn_core.language.data.rows import plain_name as plain_name
 from rlnn_core.language.data.splits import Split, chosen_split, is_dataset
 
@@ -31,11 +39,18 @@ class Row(NamedTuple):
 
 
 class Table(NamedTuple):
-    rows: list[Row]
+    places: list[str]
+    fields: list[dict[str, Any]]
     spellings: dict[str, str]
     """The source's own spelling of each column that any row has."""
     from_arrow: bool
     """If so, a None inside a cell may stand for a field that was never there."""
+
+    def rows(self) -> Iterator[Row]:
+        return map(Row, self.places, self.fields)
+
+    def column(self, name: str) -> Iterator[Any]:
+        return map(methodcaller("get", name), self.fields)
 
 
 def read_table(source: Source | Split, name: str, landmarks: Landmarks) -> Table:
@@ -49,54 +64,59 @@ def read_table(source: Source | Split, name: str, landmarks: Landmarks) -> Table
         return _table(arrow_rows.of_dataset(rows, name), name, True)
     if not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
         raise ArgumentTypeError(f"{name} must be a file, a data set or rows, got {rows!r:.60}")
-    return _table(numbered(name, rows), name, False, shares=False)
+    return _table(blocks(numbered(name, rows)), name, False, shares=False)
 
 
 def named_row(place: str, fields: object) -> Row:
-    if not isinstance(fields, Mapping):
-        raise DataError(f"{place}: a row must be an object with named fields, got {fields!r:.60}")
-    named = {sys.intern(plain_name(name)): value for name, value in fields.items()}
+    fields = as_mapping(place, fields)
+    named = {plain_name(name): value for name, value in fields.items()}
     if len(named) < len(fields):
         names = ", ".join(map(str, fields))
         raise DataError(f"{place}: two of the columns {names} have the same name")
     return Row(place, named)
 
 
-def _table(found: Found, name: str, from_arrow: bool, *, shares: bool = True) -> Table:
+def _table(found: Iterable[Block], name: str, from_arrow: bool, *, shares: bool = True) -> Table:
     """`shares` is for values that a reader made. A caller's own objects stay as they are."""
-    table = Table([], {}, from_arrow)
-    seen: defaultdict[str, dict[object, object]] = defaultdict(dict)
-    layouts: dict[tuple[object, ...], list[tuple[str, dict[object, object]]]] = {}
-    for place, fields in found:
-        if not isinstance(fields, dict):
-            named_row(place, fields)
-            fields = dict(fields)  # type: ignore[call-overload]
-        if (layout := layouts.get(spelt := tuple(fields))) is None:
-            layout = layouts[spelt] = [(x, seen[x]) for x in named_row(place, fields).fields]
-            for (column, _), spelling in zip(layout, spelt, strict=True):
+    table = Table([], [], {}, from_arrow)
+    pools: defaultdict[str, _Pool] = defaultdict(_Pool)
+    layouts: dict[tuple[object, ...], list[str]] = {}
+    for places, spelt, columns in found:
+        if (names := layouts.get(spelt)) is None:
+            names = layouts[spelt] = list(named_row(places[0], dict.fromkeys(spelt)).fields)
+            for column, spelling in zip(names, spelt, strict=False):
                 table.spellings.setdefault(column, str(spelling))
-        cells = zip(layout, fields.values(), strict=True)
-        named = {column: _shared(x, known) if shares else x for (column, known), x in cells}
-        table.rows.append(Row(place, named))
-        if len(table.rows) > MAX_ROWS:
-            require_size(name, rows=len(table.rows))
-    if not table.rows:
+        if len(names) < len(spelt):
+            raise DataError(f"{places[0]}: two of its columns have the same name")
+        if shares:
+            columns = [pools[x].shared(values) for x, values in zip(names, columns, strict=True)]
+        cells = zip(*columns, strict=True) if columns else repeat((), len(places))
+        table.places.extend(places)
+        table.fields.extend(map(dict, map(zip, repeat(names), cells)))
+        require_size(name, rows=len(table.places))
+    if not table.places:
         raise DataError(f"{name} has no rows")
     return table
 
 
-def _shared(value: object, seen: dict[object, object]) -> object:
-    """An equal value of an earlier row, if there is one: some files hold each row 100 times."""
-    if (kind := type(value)) is str:
-        key = value
-    elif kind is list or kind is dict:
+class _Pool:
+    """Makes a column's equal values one object, since some files hold each row 100 times."""
+
+    def __init__(self) -> None:
+        self._seen: dict[bytes, object] = {}
+        self._offered = 0
+        self._pays = True
+
+    def shared(self, values: Sequence[object]) -> Sequence[object]:
+        if len(self._seen) > _REMEMBERED:
+            self._pays = self._offered > 2 * _REMEMBERED
+            self._seen, self._offered = {}, 0
+        if not self._pays:
+            return values
+        self._offered += len(values)
+        # Unlike ==, marshal tells 1 from 1.0 and True. Version 2 ignores objects' identities.
+        keys = map(marshal.dumps, cast(Any, values), repeat(2))
         try:
-            # Unlike ==, this tells 1 from 1.0 and True. Version 2 ignores objects' identities.
-            key = marshal.dumps(value, 2)  # type: ignore[arg-type]
-        except ValueError:
-            return value
-    else:
-        return value
-    if len(seen) > _REMEMBERED:
-        seen.clear()
-    return seen.setdefault(key, value)
+            return list(map(self._seen.setdefault, keys, values))
+        except ValueError:  # A date, say.
+            return values

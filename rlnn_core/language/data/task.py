@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, compress
+from operator import is_not
 
 import numpy as np
 
@@ -116,8 +117,8 @@ def _rewards(
 ) -> Rewards:
     """Refuses to compare replies with answers that no reply can equal."""
     distinct: dict[object, Example] = {}
-    for x in examples:
-        distinct.setdefault((x.key, x.answer, x.has_compound_answer, *x.columns), x)
+    for x in examples:  # Copies of a row would only be checked again.
+        distinct.setdefault((x.known_key, x.answer, x.has_compound_answer, *x.columns), x)
     examples = list(distinct.values())
     compound = next((x for x in examples if x.has_compound_answer), None)
     advice = (
@@ -145,9 +146,10 @@ def _additions() -> list[dict[str, str]]:
 
 def _report_duplicates(examples: Sequence[Example]) -> None:
     first: dict[str, Example] = {}
-    repeats = [x for x in examples if first.setdefault(x.key, x) is not x]
+    firsts = list(map(first.setdefault, [x.key for x in examples], examples))
+    repeats = list(compress(examples, map(is_not, examples, firsts)))
     report(repeats, "prompts repeat an earlier one, and are kept")
-    at_odds = [x for x in repeats if x.answer != first[x.key].answer]
+    at_odds = [x for x, y in zip(examples, firsts, strict=True) if x.answer != y.answer]
     report(at_odds, "of those have another answer; does the prompt lack one of the columns?")
 
 
