@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -19,6 +21,7 @@ from rlnn_core.language.data.rows import (
 )
 
 _Mend: TypeAlias = Callable[[Any], Any]
+_QUICK_TO_MEASURE = 2**27
 
 
 def of_parquet(file: IO[bytes], path: Path) -> Iterator[Block]:
@@ -28,12 +31,14 @@ def of_parquet(file: IO[bytes], path: Path) -> Iterator[Block]:
     try:
         reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         groups = (reader.metadata.row_group(i) for i in range(reader.num_row_groups))
-        require_size(path, sum(x.total_byte_size for x in groups), reader.metadata.num_rows)
-        # The sizes on record count a repeated value once. Arrow alone measures them quickly.
-        size = 0
-        for batch in reader.iter_batches(BLOCK_ROWS, use_threads=False):
-            require_size(path, size := size + batch.nbytes)
-        yield from _of_batches(reader.iter_batches(BLOCK_ROWS, use_threads=False), str(path))
+        stated = sum(group.total_byte_size for group in groups)
+        require_size(path, stated, reader.metadata.num_rows)
+        batches = partial(reader.iter_batches, BLOCK_ROWS, use_threads=False)
+        # The stated size counts a repeated value once, so a small file may unpack to any size.
+        if stated < _QUICK_TO_MEASURE:
+            for size in accumulate(batch.nbytes for batch in batches()):
+                require_size(path, size)
+        yield from _of_batches(batches(), str(path))
     except (ArrowException, OSError, json.JSONDecodeError) as error:
         raise DataError(f"{path} is cut short or damaged: {error}") from error
 

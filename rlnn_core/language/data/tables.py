@@ -103,7 +103,7 @@ class _Pool:
     """Makes a column's equal values one object, since some files hold each row 100 times."""
 
     def __init__(self) -> None:
-        self._seen: dict[bytes, object] = {}
+        self._seen: dict[object, object] = {}
         self._offered = 0
         self._pays = True
 
@@ -115,7 +115,8 @@ class _Pool:
             return values
         self._offered += len(values)
         # Unlike ==, marshal tells 1 from 1.0 and True. Version 2 ignores objects' identities.
-        keys = map(marshal.dumps, cast(Any, values), repeat(2))
+        is_text = set(map(type, values)) == {str}
+        keys = values if is_text else map(marshal.dumps, cast(Any, values), repeat(2))
         try:
             return list(map(self._seen.setdefault, keys, values))
         except ValueError:  # A date, say.
