@@ -75,6 +75,7 @@ def test_keys_differ_only_by_what_reaches_the_template():
         ([("The answer is", "8"), ("Take 18 and", "8")], [True, True]),
         ([("Step 1:", "1"), ("Step 1:", "2"), ("Step 1:", "3")], [True] * 3),
         ([("8", "8")], [False]),
+        ([("It goes on and on. " * 20 + "That is all.", "yes")], [False]),
         ([("So she has 1,200 eggs.", "600 * 2\n#### 1200")], [False]),
         ([(r"So \boxed{0.5}.", "1/2")], [False]),
         ([("That makes 8.", "8.0"), ("That makes nine.", "9")], [False, False]),

@@ -47,6 +47,7 @@ FILES = {
     "a.csv": CSV,
     "semicolons.csv": 'Problem; Solution;\n"Say ""2"",\nplease; é";2;\n;;\n3 + 4\u2028?;7;\n',
     "tabs.tsv": '\tprompt\tground truth\n0\t"Say ""2"",\nplease; é"\t2\n1\t3 + 4\u2028?\t7',
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "titled.csv": "Question\nMy sums,\n\n" + CSV,
 }
 
@@ -192,6 +193,11 @@ def test_a_number_that_may_be_in_thousands_is_refused(tmp_path, cell):
 def test_a_point_that_is_clearly_decimal_is_read(tmp_path, delimiter, cells):
     text = "".join(f"question{delimiter}{cell}\n" for cell in ["answer", *cells])
     assert [answer for _, answer in read(tmp_path, "a.csv", text)] == cells
+
+
+def test_a_row_of_totals_is_reported(tmp_path, caplog):
+    read(tmp_path, "a.csv", CSV + "Total,9\n")
+    assert "line 5: this row looks like a total" in caplog.text
 
 
 def test_a_decimal_comma_is_reported(tmp_path, caplog):

@@ -119,6 +119,12 @@ def test_a_mistyped_file_is_not_looked_for_on_the_hub(tmp_path, name, hint):
         Task.read(CONFIG, name)
 
 
+def test_a_date_stays_as_it_was_written(tmp_path):
+    (tmp_path / "csv").mkdir()
+    (tmp_path / "csv/train.jsonl").write_text('{"prompt": "When?", "answer": "2020-01-31"}')
+    assert read_examples("csv", "data", None, None)[0].answer == "2020-01-31"
+
+
 def test_a_dataset_dict_holds_out_its_own_split(tmp_path, caplog):
     splits = DatasetDict(
         {x: Dataset.from_list(records(x)) for x in ("test", "train", "validation")}

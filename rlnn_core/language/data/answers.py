@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from datetime import datetime
 
 import numpy as np
 
@@ -50,4 +51,6 @@ def _unwrapped(cell: object) -> object:
         if isinstance(only, Mapping) and only.get("role") == "assistant":  # TRL's completion.
             only = only.get("content")
         cell = cell if isinstance(only, Mapping | list) else only
+    if isinstance(cell, datetime):  # `datasets` reads the text of a date as its midnight.
+        return str(cell).removesuffix(" 00:00:00")
     return cell.decode(errors="replace") if isinstance(cell, bytes) else cell

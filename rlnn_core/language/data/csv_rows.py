@@ -103,6 +103,7 @@ def _rows(lines: Iterable[str], name: str, first: _Record) -> Iterator[tuple[str
     rest = islice(lines, above, None)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
+    last = "", ""
     while True:
         place = f"{name}, line {above + reader.line_num + 1}"
         try:
@@ -110,8 +111,10 @@ def _rows(lines: Iterable[str], name: str, first: _Record) -> Iterator[tuple[str
         except csv.Error as error:
             raise DataError(f"{place}: not CSV: {error}; check its quotes") from None
         if cells is None:
+            if last[1].strip().lower() in ("total", "total:", "grand total"):
+                _log.warning("%s: this row looks like a total, and is read as a prompt", last[0])
             return
-        if not (joined := "".join(cells)).strip() or cells == header:
+        if not (joined := "".join(cells)).strip() or cells in (header, ["```"]):
             continue
         require_row_size(place, len(joined))
         if not header:
@@ -126,6 +129,7 @@ def _rows(lines: Iterable[str], name: str, first: _Record) -> Iterator[tuple[str
                 f"put quotes around a cell that holds {delimiter!r}"
             )
         else:
+            last = place, cells[0]
             cells += [""] * (len(header) - len(cells))
             yield place, {x: cell for x, cell in zip(header, cells, strict=False) if x.strip()}
 

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
+_LONG = 200
 _FINAL = re.compile(r"(?:####|\\boxed\{|<answer>)\s*(\S.*?)\s*(?:\}[\s$.]*|</answer>\s*)?$")
 _CONCLUDES = re.compile(
     r"####\s*-?\d[\d.,]*\s*$|\\boxed\{[^}].*\}|</answer>\s*$|answer(?: is:?|:)\s+[^\s:]*\w\S*\s*$",
@@ -24,10 +25,16 @@ def begun_replies(endings: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
     finished = {
         text
         for text, each in answers.items()
-        if _CONCLUDES.search(text[-300:]) or 2 * sum(_holds(text, x) for x in each) > len(each)
+        if _is_whole(text, len(each)) or 2 * sum(_holds(text, x) for x in each) > len(each)
     }
     begun = {(text, answer) for text, answer in endings if text not in finished}
     return begun if 2 * len(begun) > len(endings) else set()
+
+
+def _is_whole(text: str, uses: int) -> bool:
+    """It states a result, or is a long text of one row that stops at a sentence's end."""
+    is_own_essay = uses == 1 and len(text) > _LONG and text.endswith((".", "!", "?", "```"))
+    return is_own_essay or bool(_CONCLUDES.search(text.strip()[-300:]))
 
 
 def _holds(text: str, answer: str) -> bool:

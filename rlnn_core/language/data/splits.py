@@ -99,4 +99,5 @@ def _loaded(name: str, usual: Sequence[str], path: str, *rest: str) -> tuple[obj
         if "Config name is missing" in reason:
             reason += f"; name one as in {path}:config"
         what = "a folder" if is_local else "not a file, so it is taken as a data set on the hub"
-        raise DataError(f"{name} is {what}, and cannot be loaded: {reason}") from error
+        given = ":".join((path, *rest))
+        raise DataError(f"{given} is {what}, and cannot be loaded: {reason}") from error
