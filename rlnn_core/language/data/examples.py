@@ -103,7 +103,8 @@ def _key(prompt: Prompt, fields: Mapping[str, object]) -> str:
 def _once_each(table: Table, names: Sequence[str], make: Callable[[Row], T]) -> list[T]:
     """`make` of each row, called once for rows whose cells in `names` are the same objects."""
     cells = zip(*(map(id, table.column(name)) for name in names), strict=True)
-    firsts = list(map({}.setdefault, cells, count()))
+    seen: dict[tuple[int, ...], int] = {}
+    firsts = list(map(seen.setdefault, cells, count()))
     made = {i: make(Row(table.places[i], table.fields[i])) for i in dict.fromkeys(firsts)}
     return list(map(made.__getitem__, firsts))
 
@@ -205,7 +206,9 @@ def _with_endings_settled(examples: list[Example]) -> list[Example]:
         return (messages.text_of(reply), example.answer) if _continues(example) is None else None
 
     begun = begun_replies(set(filter(None, map(ending, examples))))
-    kept, answers, solutions = [], [], []
+    kept: list[Example] = []
+    answers: list[Example] = []
+    solutions: list[Example] = []
     shortened: dict[str, tuple[Prompt, str]] = {}
     for index, example in enumerate(examples):
         if (reply := _reply(example.prompt)) is None or _continues(example):
