@@ -103,7 +103,6 @@ def test_a_reward_model_scores_as_transformers_does(rl, tiny, tmp_path):
     judge = transformers.AutoModelForSequenceClassification.from_pretrained(
         tmp_path, dtype="float32"
     )
-    judge.config.pad_token_id = None
     (tokenizer := transformers.AutoTokenizer.from_pretrained(tiny())).save_pretrained(tmp_path)
     expected = []
 
