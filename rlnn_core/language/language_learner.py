@@ -203,6 +203,11 @@ class LanguageLearner(Learner[C]):
         before = provenance.held_out_before(about, config.seed, config.eval_fraction)
         if before is not None and self._draws_held_out:
             self._task = provenance.holding_out(self._task, before)
+        if reward := provenance.reward_before(about, self._task):
+            now = self._task.rewards.automatic
+            _log.warning(
+                "%s was judged by %s, and not %s; set rewards to keep it", path, reward, now
+            )
         if about.get("data") != self._task.fingerprint():
             provenance.report_changed_data(path, before, [x.digest for x in self._task.held_out])
         return notes
@@ -240,6 +245,7 @@ class LanguageLearner(Learner[C]):
             "base": self._base,
             "commit": self._folder and provenance.hub_commit(self._folder),
             "data": self._task.fingerprint(),
+            "judge": self._task.rewards.judge,
             "held_out": [x.digest for x in self._task.held_out],
         }
 

@@ -11,6 +11,7 @@ from typing import Any
 from rlnn_core.errors import ModelError
 from rlnn_core.language.data.task import Task
 from rlnn_core.language.model.folder import read_json
+from rlnn_core.language.rewards.choice import first_release_choice
 from rlnn_core.storage.files import Location, crc32_of
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
@@ -50,6 +51,16 @@ def held_out_before(about: Mapping[str, Any], seed: int, fraction: float) -> lis
     config = about.get("config", {})
     same = (config.get("seed"), config.get("eval_fraction")) == (seed, fraction)
     return about.get("held_out") if same else None
+
+
+def reward_before(about: Mapping[str, Any], task: Task) -> str | None:
+    """The reward that a checkpoint was trained for, if another would now be chosen for it."""
+    if not about or task.rewards.automatic is None:
+        return None
+    before = (
+        about["judge"] if "judge" in about else first_release_choice(task.train + task.held_out)
+    )
+    return None if before == task.rewards.automatic else before
 
 
 def holding_out(task: Task, digests: Collection[str]) -> Task:

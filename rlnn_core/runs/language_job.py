@@ -21,7 +21,8 @@ from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.task import ADDITION, Task
 from rlnn_core.language.grpo import GRPO
 from rlnn_core.language.language_learner import LanguageLearner
-from rlnn_core.language.provenance import held_out_before
+from rlnn_core.language.provenance import held_out_before, reward_before
+from rlnn_core.language.rewards.weighted import Rewards
 from rlnn_core.language.token_ppo import TokenPPO
 from rlnn_core.learner import Record
 from rlnn_core.runs.job import Job, crossed
@@ -118,6 +119,15 @@ class LanguageJob(Job[LanguageConfig, _Learner]):
 
 
 def _task(config: LanguageConfig, origin: Record) -> Task:
+    """With the held-out rows and the reward that the run began with."""
+    task = _split_as_before(config, origin)
+    if reward := reward_before(origin, task):
+        with suppress(DataError):  # Other data may not suit it, as the load will say.
+            return replace(task, rewards=Rewards(config, task.train + task.held_out, [reward]))
+    return task
+
+
+def _split_as_before(config: LanguageConfig, origin: Record) -> Task:
     if (digests := held_out_before(origin, config.seed, config.eval_fraction)) is not None:
         # Other data altogether has none of them, as the load will say. A bad file fails again.
         with suppress(DataError):

@@ -13,6 +13,7 @@ import rlnn_torch
 from rlnn_core import CheckpointError, LoRAConfig, MRLConfig
 from rlnn_core.cli.main import main
 from rlnn_core.config.sources import merge
+from rlnn_core.language.language_learner import LanguageLearner
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -56,6 +57,7 @@ def test_from_python_another_base_is_refused_only_if_some_of_it_would_stay(tiny,
     assert "base model has changed" in caplog.text
 
 
+RELEASED = {"algorithm", "backend", "config", "data"}
 SEEN = []
 
 
@@ -95,6 +97,25 @@ def test_from_python_a_load_holds_the_same_rows_out(tiny, caplog):
     assert [x.prompt for x in second._task.held_out] == held_out[0] != held_out[1]
     assert len({x.prompt for x in second._task.train} - set(held_out[0])) == 36
     assert "4 of its 4 held-out rows" in caplog.text
+
+
+def test_a_run_of_the_first_release_keeps_the_reward_that_it_chose(tiny, monkeypatch):
+    def rewards():
+        last = json.loads(Path("run/training_log.jsonl").read_text().splitlines()[-1])
+        return [name for name in ("math", "exact_match") if any(name in key for key in last)]
+
+    rows = [{**row, "answer": rf"\sqrt{{{row['answer']}}} x"} for row in tiny_models.ROWS]
+    about = LanguageLearner._about
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            LanguageLearner,
+            "_about",
+            lambda x: {k: about(x)[k] for k in about(x).keys() & RELEASED},
+        )
+        assert grpo(tiny(), "rewards=[]", rows=rows) == 0
+    assert rewards() == ["math"]
+    for total in ("3", "4"):
+        assert (main(["resume", "run", "--steps", total]), rewards()) == (0, ["exact_match"])
 
 
 def test_memory_rl_keeps_its_held_out_rows_too(caplog):
