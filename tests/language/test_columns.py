@@ -106,3 +106,9 @@ def test_a_single_answer_is_taken_from_its_wrapper(columns):
 def test_a_repeated_prompt_with_another_answer_is_reported(caplog):
     Task.read(CONFIG, two(answer=1) + two(answer=1)[:1] + two(answer=2)[1:])
     assert "1 of those have another answer" in caplog.text
+
+
+@pytest.mark.parametrize(("ending", "warns"), [("", True), ("#### Paris", False)])
+def test_answers_in_prose_are_reported(ending, warns, caplog):
+    Task.read(CONFIG, two(answer="It goes on and on. " * 4 + ending), rewards=["exact_match"])
+    assert ("2 answers are long texts" in caplog.text) == warns

@@ -116,6 +116,9 @@ def test_columns_can_be_named(tmp_path):
         ("a.csv", "prompt,Prompt\nx,y", "line 1: two of the columns"),
         ("a.csv", "prompt\nx\né".encode("cp1252"), "line 3: this is not UTF-8"),
         ("a.csv", "prompt,answer\n", "has no rows"),
+        ("a.jsonl", JSONL + '{"prompt": "x"\n"a": {}}\n{"prompt": "y"},{}\n', "line 3: not JSON"),
+        ("a.jsonl", JSONL + '{"question": "x"},{}\n' + JSONL, "line 3: question must be text"),
+        ("a.jsonl", JSONL + '{"question": NaN}\n' + JSONL, "line 3: question .* got nan"),
         ("a.jsonl", "", "has no rows"),
         ("a.json", '[{"prompt": "x"},\n', "line 2: .*ends inside its list"),
         ("a.jsonl", '[{"prompt": "x"}]\n[]', "line 2: more follows the list"),
@@ -247,7 +250,7 @@ def test_text_files_need_no_extra(tmp_path):
     (tmp_path / "a.csv").write_text("query,answer,interactions\nx,y,[]")
     (tmp_path / "a.json").write_text('[{"query": "x", "answer": "y", "interactions": []}]')
     program = (
-        "import sys; sys.modules.update(pyarrow=None, datasets=None)\n"
+        "import sys; sys.modules.update(pyarrow=None, datasets=None, msgspec=None)\n"
         "from rlnn_core.memory_rl.conversations import read_conversations\n"
         "for path in sys.argv[1:]: print(read_conversations(path, 'data')[0].turns)"
     )

@@ -9,6 +9,7 @@ import numpy as np
 
 from rlnn_core.language.data import messages
 
+_MOST_WORDS = 15
 _TEXTS_AS_TEXT = re.compile(r"""\[\s*(["']).*\1\s*\]""", re.DOTALL)
 _WRAPPED_AS_TEXT = re.compile(r"""\s*(\{.*["']ground_truth|\[\s*\{.*["']role)["']\s*:""", re.DOTALL)
 
@@ -35,6 +36,11 @@ def looks_compound(answer: str) -> bool:
     """Whether the text spells a table, or a list of texts. `[1, 2]` may be an interval."""
     spelt = messages.TABLE_AS_TEXT.match(answer) or _TEXTS_AS_TEXT.fullmatch(answer)
     return bool(spelt) and messages.parsed(answer) is not None
+
+
+def is_prose(answer: str) -> bool:
+    """Whether the text is long, and marks no part of itself as the final answer."""
+    return len(answer.split()) > _MOST_WORDS and not re.search(r"####|\\boxed|<answer>", answer)
 
 
 def _unwrapped(cell: object) -> object:

@@ -2,13 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
-from rlnn_core.errors import DataError
+from rlnn_core.errors import DataError, is_installed
 from rlnn_core.language.data.rows import (
     MAX_ROW_CHARACTERS,
     Found,
@@ -19,6 +18,7 @@ from rlnn_core.language.data.rows import (
 
 _NEXT_VALUE = re.compile(r"[^\s,]")
 _LONGEST_WORD = len("-Infinity")
+_AT_ONCE = 2**16
 _AHEAD = MAX_ROW_CHARACTERS + 2 * _LONGEST_WORD
 
 
@@ -35,6 +35,14 @@ def of_json(text: TextIO, path: Path, landmarks: Landmarks) -> Found:
         yield place, value
 
 
+def _line_decoder() -> Callable[[str], object]:
+    if not is_installed("msgspec"):
+        return json.loads
+    import msgspec  # Three times as quick.
+
+    return msgspec.json.Decoder().decode
+
+
 class _Reader:
     """Runs `json` over a window of the text, so as to know each value's line.
 
@@ -45,6 +53,7 @@ class _Reader:
         self._text, self._name, self._decode = text, str(path), json.JSONDecoder().raw_decode
         self._window, self._at, self._ended = "", 0, False
         self._line, self._counted, self._indent = 1, 0, 0
+        self._is_regular, self._decode_line = True, _line_decoder()
         self.is_array = self._peek() == "["
         self._at += self.is_array
 
@@ -65,18 +74,20 @@ class _Reader:
             )
 
     def _whole_lines(self) -> Iterator[tuple[str, int, object]]:
-        """The usual case, in a quicker loop: the next lines of the window hold one value each."""
-        window, at, name, decode = self._window, self._at, self._name, self._decode
-        self._place()
-        line = self._line
-        with suppress(RecursionError, ValueError):  # `_value` meets it again, and explains it.
-            while window.startswith("\n{", at):
-                value, end = decode(window, at + 1)
-                if window.find("\n", at + 1) != end:
-                    break
-                line, length, at = line + 1, end - at - 1, end
-                yield f"{name}, line {line}", length, value
-        self._line, self._at, self._counted = line, at, at
+        """The usual case, in a quicker loop: the next lines hold one value each."""
+        while self._is_regular and self._window.startswith("\n{", self._at):
+            end = self._window.rfind("}\n", self._at, self._at + _AT_ONCE) + 1
+            lines = self._window[self._at + 1 : end].split("\n")
+            try:
+                values = list(map(self._decode_line, lines))
+            except Exception:  # `_value` takes more, such as NaN, and explains the rest.
+                self._is_regular = not end
+                return
+            self._place()
+            first, self._line = self._line + 1, self._line + len(lines)
+            self._at = self._counted = end
+            places = [f"{self._name}, line {n}" for n in range(first, self._line + 1)]
+            yield from zip(places, map(len, lines), values, strict=True)
 
     def _peek(self) -> str:
         """Go to the next value, with enough in the window for any row. Empty at the end."""
@@ -93,7 +104,7 @@ class _Reader:
         self._indent = self._at - newline - 1 + self._indent * (newline < 0)
         more = self._text.read(characters)
         self._window, self._ended = self._window[self._at :] + more, not more
-        self._at = self._counted = 0
+        self._at, self._counted, self._is_regular = 0, 0, True
 
     def _place(self) -> str:
         self._line += self._window.count("\n", self._counted, self._at)

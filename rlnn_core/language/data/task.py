@@ -14,7 +14,7 @@ import numpy as np
 
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import ArgumentTypeError, DataError
-from rlnn_core.language.data.answers import looks_compound
+from rlnn_core.language.data.answers import is_prose, looks_compound
 from rlnn_core.language.data.examples import Example, read_examples, report
 from rlnn_core.language.data.splits import EVALUATION, chosen_split
 from rlnn_core.language.data.tables import Source
@@ -130,6 +130,13 @@ def _rewards(
     rewards = Rewards(config, examples, given)
     if rewards.judge and compound:
         raise DataError(f"{compound.place}: the answer is {advice}")
+    prose = [x for x in examples if x.answer and is_prose(x.answer)] if rewards.judge else []
+    if 2 * len(prose) > len(examples):
+        report(
+            prose,
+            f"answers are long texts, which a reply will hardly ever equal, as {rewards.judge} "
+            "needs; set rewards to a reward function, or set reward_model or answer_column",
+        )
     if rewards.judge:
         report(
             [x for x in examples if x.answer and looks_compound(x.answer)],
