@@ -56,13 +56,14 @@ class LanguageConfig(RunConfig):
     """Seeds the order of the data, the held-out share and the sampling."""
 
     data: str | None = None
-    """A file of prompts. Without one, the built-in addition task."""
+    """A file, a folder or a hub data set of prompts. Without one, the built-in addition task."""
     eval_data: str | None = None
-    """A file of held-out prompts."""
+    """Held-out prompts, in any of those forms."""
     eval_fraction: float = within(0.1, PROPER_SHARE)
-    """The share of the distinct prompts that is held out if there is no `eval_data`."""
+    """The share of the distinct prompts that is held out if there is no `eval_data`, and the data
+    set has no split for evaluation."""
     prompt_column: str | None = None
-    """The data's column of prompts. None looks for the usual names."""
+    """The data's column of prompts, or several as `body+question`. None looks for the usual names."""
     answer_column: str | None = None
     """The data's column of answers. None looks for the usual names."""
     system_prompt: str | None = None

@@ -38,8 +38,10 @@ def is_importable(module: str) -> bool:
 
 def anchored(name: str | None) -> str | None:
     """Absolute if it names a path, so that a run resumes from any working folder."""
-    path = Path(name or "").expanduser()
-    return str(path.absolute()) if name and path.exists() else name
+    if name and (path := Path(name).expanduser()).exists():
+        return str(path.absolute())
+    folder, colon, split = (name or "").partition(":")
+    return f"{anchored(folder)}:{split}" if folder and colon else name
 
 
 def anchored_function(reference: str) -> str:

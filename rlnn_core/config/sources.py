@@ -66,7 +66,9 @@ def merge_file(base: S, path: str | PathLike[str], algorithm: str | None = None)
     except UnicodeDecodeError as error:
         raise ConfigError(f"{file} is not UTF-8, which TOML requires; save it as that") from error
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{file}: {error}") from error
+        is_yaml = file.suffix.lower() in (".yaml", ".yml")
+        hint = "; settings are TOML or JSON, so write each `key: value` as `key = value`" * is_yaml
+        raise ConfigError(f"{file}: {error}{hint}") from error
 
 
 def apply_overrides(config: S, overrides: Iterable[str]) -> S:

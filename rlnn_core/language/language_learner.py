@@ -157,7 +157,7 @@ class LanguageLearner(Learner[C]):
         return len(examples), self._accuracy(examples)
 
     def reply(self, prompts: Sequence[Prompt]) -> list[str]:
-        """The greedy reply to each prompt."""
+        """The greedy reply to each prompt. A chat's last message is dropped if it is a reply."""
         if isinstance(prompts, str):
             raise ArgumentTypeError("prompts must be a list; put the one prompt in brackets")
         examples = read_examples([{"prompt": prompt} for prompt in prompts], "prompts", None, None)

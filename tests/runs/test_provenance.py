@@ -12,8 +12,11 @@ from small_runs import grpo, write_rows
 import rlnn_torch
 from rlnn_core import CheckpointError, LoRAConfig, MRLConfig
 from rlnn_core.cli.main import main
+from rlnn_core.config.references import anchored
 from rlnn_core.config.sources import merge
 from rlnn_core.language.language_learner import LanguageLearner
+from rlnn_core.runs.run_folder import RunFolder
+from rlnn_core.storage.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -88,6 +91,12 @@ def test_changed_data_is_reported_and_the_held_out_rows_stay_held_out(tiny, caps
     assert "may now include rows that it trained on" in capsys.readouterr().err
 
 
+def test_a_split_of_a_folder_is_stored_by_its_whole_path():
+    Path("sums").mkdir()
+    assert anchored("sums::test") == f"{Path('sums').absolute()}::test"
+    assert anchored("owner/name:main") == "owner/name:main"
+
+
 def test_from_python_a_load_holds_the_same_rows_out(tiny, caplog):
     first = tiny_models.grpo(rlnn_torch, tiny())
     first.save("saved")
@@ -101,8 +110,8 @@ def test_from_python_a_load_holds_the_same_rows_out(tiny, caplog):
 
 def test_a_run_of_the_first_release_keeps_the_reward_that_it_chose(tiny, monkeypatch):
     def rewards():
-        last = json.loads(Path("run/training_log.jsonl").read_text().splitlines()[-1])
-        return [name for name in ("math", "exact_match") if any(name in key for key in last)]
+        latest = RunFolder(Path("run")).checkpoints()[-1]
+        return open_checkpoint(latest).about.get("judge")
 
     rows = [{**row, "answer": rf"\sqrt{{{row['answer']}}} x"} for row in tiny_models.ROWS]
     about = LanguageLearner._about
@@ -113,9 +122,10 @@ def test_a_run_of_the_first_release_keeps_the_reward_that_it_chose(tiny, monkeyp
             lambda x: {k: about(x)[k] for k in about(x).keys() & RELEASED},
         )
         assert grpo(tiny(), "rewards=[]", rows=rows) == 0
-    assert rewards() == ["math"]
+    assert grpo(tiny(), "rewards=[]", "--out", "new", rows=rows) == 0
+    assert open_checkpoint("new/checkpoint-2").about["judge"] == "math"
     for total in ("3", "4"):
-        assert (main(["resume", "run", "--steps", total]), rewards()) == (0, ["exact_match"])
+        assert (main(["resume", "run", "--steps", total]), rewards()) == (0, "exact_match")
 
 
 def test_memory_rl_keeps_its_held_out_rows_too(caplog):
