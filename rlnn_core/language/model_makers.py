@@ -14,7 +14,7 @@ from rlnn_core.language.model.policy import LanguageRole
 from rlnn_core.language.protocols import Sampler, Sampling, Tokenizer
 from rlnn_core.language.rewards.scorer import RewardScorer
 from rlnn_core.language.rewards.weighted import Rewards
-from rlnn_core.language.sampling.sources import lighter, source_for
+from rlnn_core.language.sampling.sources import source_for
 from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.runtime.default import start_runtime
 
@@ -44,7 +44,8 @@ class ModelMakers:
         return self._role(self._start(), self.sampler, self._quantize)
 
     def reference(self) -> LanguageRole[LanguageConfig]:
-        return self._role(lighter(self._copy()) if self._quantize else self._copy())
+        """Never quantised, or the KL would measure the rounding and pull the policy towards it."""
+        return self._role(self._copy())
 
     def critic(self) -> LanguageRole[LanguageConfig]:
         return self._role(self._copy(), critic=True)

@@ -248,7 +248,7 @@ def test_mlx_samples_from_a_4_bit_copy_and_corrects_for_it(tiny):
     agent = grpo(rlnn_mlx, tiny(), {**settings, "batch_size": 1, "use_compile": False})
     record, copies = agent.step(), [actor(agent).source._copy]
     assert record["sampler_gap"] > 1e-2
-    assert record["kl"] > 1e-4
+    assert record["kl"] == pytest.approx(0, abs=1e-9), "the reference is not quantised"
     for _ in range(2):
         agent.step()
         copies.append(actor(agent).source._copy)
