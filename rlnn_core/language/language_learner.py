@@ -58,7 +58,9 @@ class LanguageLearner(Learner[C]):
         if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
             raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
         self._folder = (
-            None if own_model and tokenizer is not None else find_model(config.model_name)
+            None
+            if own_model and tokenizer is not None
+            else find_model(config.model_name, revision=config.revision)
         )
         if tokenizer is None:
             tokenizer = HubTokenizer(self._folder, config)  # type: ignore[arg-type]

@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rlnn_core.errors import ModelError, require_extra
+from rlnn_core.errors import ConfigError, ModelError, require_extra
 
 _NEEDED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _LIMITS = ("max_position_embeddings", "n_positions")
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, *, revision: str | None = None) -> Path:
     """A local folder, or else the hub's model of that name, which is downloaded once."""
-    folder = _found("model_name", name, [*_NEEDED, "model*.safetensors"])
+    folder = _found("model_name", name, [*_NEEDED, "model*.safetensors"], revision)
     read_config(folder)
     if not any(folder.glob("model*.safetensors")):
         raise ModelError(f"model_name {name!r} has no model*.safetensors; convert its weights")
@@ -23,16 +23,35 @@ def find_tokenizer(name: str) -> Path:
     return _found("tokenizer", name, _NEEDED)
 
 
-def _found(setting: str, name: str, files: list[str]) -> Path:
+def _found(setting: str, name: str, files: list[str], revision: str | None = None) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
+        if revision is not None:
+            raise ConfigError(
+                f"revision={revision!r} chooses among a hub model's versions, but {setting} "
+                f"{name!r} is a local folder; leave revision out"
+            )
         return folder
     require_extra("llm", "huggingface_hub")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     try:
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"]
+            )
+        )
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        # The hub's first line is only a status code. The reason follows it.
+        reason = error.__cause__ if isinstance(error.__cause__, GatedRepoError) else error
+        cause = " ".join(str(reason).split())
+        if isinstance(reason, GatedRepoError):
+            raise ModelError(
+                f"{setting} {name!r} is gated: ask for access on its page of the hub, and log in "
+                f"with `hf auth login` or set HF_TOKEN. The hub said: {cause}"
+            ) from error
+        if isinstance(error, RevisionNotFoundError):
+            raise ModelError(f"{setting} {name!r} has no revision {revision!r}: {cause}") from error
         raise ModelError(
             f"{setting} {name!r} is neither a folder (there is no {folder.absolute()}) nor a "
             f"model that the hub gave: {cause}"
