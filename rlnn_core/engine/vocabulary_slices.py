@@ -35,6 +35,8 @@ class Head(NamedTuple):
     """Logits below a token's floor are out of its support. None excludes nothing."""
     temperature: float | None = None
     """Only if the states and the weight both came in bfloat16, for `given_states`."""
+    cap: Array = None
+    """0-d, and divided by the temperature too: each logit z becomes cap · tanh(z / cap)."""
 
 
 class Totals(NamedTuple):
@@ -67,10 +69,22 @@ def tile_logits(xp: _Library, head: Head) -> Array:
 
 
 def logits_of(xp: _Library, head: Head, products: Array) -> Array:
-    logits = products if head.bias is None else products + head.bias
+    logits = _capped(xp, head, products if head.bias is None else products + head.bias)
     if head.floor is None:
         return logits
     return xp.where(logits < head.floor[:, None], EXCLUDED, logits)
+
+
+def _capped(xp: _Library, head: Head, logits: Array) -> Array:
+    return logits if head.cap is None else head.cap * xp.tanh(logits / head.cap)
+
+
+def before_cap(xp: _Library, head: Head, logits: Array, slopes: Array) -> Array:
+    """From the gradient for a slice's capped `logits`, that for the layer's own outputs."""
+    if head.cap is None:
+        return slopes
+    share = xp.where(logits <= EXCLUDED, 0.0, logits) / head.cap
+    return slopes * ((1 - share) * (1 + share))
 
 
 def no_totals(xp: _Library, head: Head) -> Totals:
@@ -95,7 +109,7 @@ def finished(xp: _Library, head: Head, totals: Totals) -> Scores:
     chosen = xp.sum(head.hidden * _chosen_rows(xp, head), axis=-1)
     if head.bias is not None:
         chosen = chosen + xp.take(head.bias, head.token_ids, axis=0)
-    return scores_of(xp, totals, chosen)
+    return scores_of(xp, totals, _capped(xp, head, chosen))
 
 
 def scores_of(xp: _Library, totals: Totals, chosen: Array) -> Scores:
@@ -130,7 +144,7 @@ def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
     for start in range(0, vocabulary, width):
         part = slice(start, min(start + width, vocabulary))
         bias = None if head.bias is None else head.bias[part]
-        yield part, Head(head.hidden, head.weight[part, :], bias, head.token_ids, head.floor)
+        yield part, head._replace(weight=head.weight[part, :], bias=bias, temperature=None)
 
 
 def forward(xp: _Library, head: Head, entropy: bool, budget: int) -> Scores:

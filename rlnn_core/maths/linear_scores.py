@@ -41,6 +41,7 @@ def linear_log_probs(
     top_p: float = 1.0,
     frozen_head: bool = False,
     entropy: Literal[False] = False,
+    logit_cap: float | None = None,
 ) -> A: ...
 @overload
 def linear_log_probs(
@@ -55,6 +56,7 @@ def linear_log_probs(
     top_p: float = 1.0,
     frozen_head: bool = False,
     entropy: Literal[True],
+    logit_cap: float | None = None,
 ) -> TokenScores[A]: ...
 def linear_log_probs(
     hidden: A,
@@ -68,12 +70,14 @@ def linear_log_probs(
     top_p: float = 1.0,
     frozen_head: bool = False,
     entropy: bool = False,
+    logit_cap: float | None = None,
 ) -> A | TokenScores[A]:
     """`token_log_probs` of hidden · weightᵀ + bias, without ever holding all those logits.
 
     `hidden` is [..., features], `weight` is [vocabulary, features] and `bias` is [vocabulary]. The
     gradient flows to all three. With `entropy`, it returns that too, which also has a gradient.
     `frozen_head` gives the weight and bias none. Set it in MLX, which cannot tell by itself.
+    With `logit_cap` c, each logit z becomes c · tanh(z / c) before the temperature, as in Gemma 2.
 
     >>> import numpy as np
     >>> np.exp(linear_log_probs(np.ones((1, 1)), np.log([[1.0], [3.0]]), np.array([1])))
@@ -85,7 +89,7 @@ def linear_log_probs(
     support, counted = Support.read(top_k, top_p), call.mask()
     ids = call.integers("token_ids", counted, below=vocabulary)
     inside = xp.logical_and(ids >= 0, ids < vocabulary)
-    head = _head(call, xp.where(inside, ids, 0), counted, temperature)
+    head = _head(call, xp.where(inside, ids, 0), counted, temperature, logit_cap)
     if checks.switch("frozen_head", frozen_head):
         hold = call.engine.stop_gradient
         head = head._replace(
@@ -115,7 +119,7 @@ def _check_shapes(call: Call[object]) -> tuple[tuple[int, ...], int]:
 
 
 def _head(
-    call: Call[object], ids: Array, counted: Array, temperature: object
+    call: Call[object], ids: Array, counted: Array, temperature: object, cap: object
 ) -> vocabulary_slices.Head:
     xp, tokens = call.xp, math.prod(call.shape[:-1])
     temperature = call.setting("temperature", temperature, checks.POSITIVE)
@@ -132,8 +136,11 @@ def _head(
     ids = call.engine.stop_gradient(xp.reshape(ids, (tokens,)))
     narrow = call.is_bfloat16("hidden") and call.is_bfloat16("weight")
     exact = narrow and dtype == xp.float32 and type(temperature) is float
+    if cap is not None:
+        zero = call.engine.stop_gradient(xp.sum(xp.zeros_like(hidden[:1, :1])))
+        cap = xp.astype(zero + call.setting("logit_cap", cap, checks.POSITIVE) / temperature, dtype)
     return vocabulary_slices.Head(
-        hidden / temperature, weight, bias, ids, None, temperature if exact else None
+        hidden / temperature, weight, bias, ids, None, temperature if exact else None, cap
     )
 
 

@@ -115,7 +115,7 @@ def _over_tiles(
         def one(number: Array, carry: T) -> T:
             hidden, ids, floor = _rows((states, head.token_ids, head.floor), number * block, block)
             ids = jnp.where(ids < index * width, -1, ids - column)
-            tile = Head(hidden, weight.astype(hidden.dtype), bias, ids, floor)
+            tile = Head(hidden, weight.astype(hidden.dtype), bias, ids, floor, cap=head.cap)
             products = _tempered(head, _product(hidden, tile.weight.T))
             logits = jnp.where(
                 repeated,
@@ -150,6 +150,7 @@ def _backward(entropy: bool, saved: _Saved, pulls: Sequence[jax.Array]) -> _Tang
         # Added before any rounding, since for a confident token the two nearly cancel.
         chosen = jnp.arange(logits.shape[1]) == tile.token_ids[:, None]
         slopes += jnp.where(chosen, own[1][:, None], 0)
+        slopes = vocabulary_slices.before_cap(jnp, tile, logits, slopes)
         for_weight = _tempered(head, _product(slopes.T, tile.hidden))
         for_layer = for_weight, None if head.bias is None else slopes.sum(0)
         return _add(sums[0], _product(slopes, tile.weight), token), _add(sums[1], for_layer, column)

@@ -26,7 +26,9 @@ def linear_scores(
     kept = np.flatnonzero(flags).tolist() or [0]
     rows = mx.array(kept)
     floor = None if head.floor is None else head.floor[rows]
-    packed = Head(head.hidden[rows], head.weight, head.bias, head.token_ids[rows], floor)
+    packed = head._replace(
+        hidden=head.hidden[rows], token_ids=head.token_ids[rows], floor=floor, temperature=None
+    )
     log_probs, spread = _with_gradient(packed, entropy, budget, frozen)
     back = mx.array(np.maximum(np.cumsum(flags) - 1, 0))  # A scatter has no forward mode in MLX.
     return mx.where(counted, log_probs[back], 0), mx.where(counted, spread[back], 0)
@@ -88,15 +90,12 @@ def _backward(
     bias_parts: list[mx.array] = []
     for part, tile in vocabulary_slices.slices(head, budget):
         waiting = _after(tile, for_hidden, *weight_parts[-1:], *bias_parts[-1:])
+        logits = vocabulary_slices.tile_logits(xp, waiting)
         slopes = vocabulary_slices.softmax_slopes(
-            xp,
-            vocabulary_slices.tile_logits(xp, waiting),
-            scores,
-            for_log_probs - for_total,
-            for_entropy,
+            xp, logits, scores, for_log_probs - for_total, for_entropy
         )
         columns, own = vocabulary_slices.chosen_slopes(xp, head, part, for_log_probs)
-        slopes = slopes.at[tokens, columns].add(own)
+        slopes = vocabulary_slices.before_cap(xp, tile, logits, slopes.at[tokens, columns].add(own))
         for_hidden = mx.addmm(for_hidden, slopes, tile.weight.astype(hidden.dtype))
         if not frozen:
             weight_parts.append((slopes.T @ hidden).astype(weight.dtype))

@@ -39,8 +39,9 @@ def _apply(head: Head, entropy: bool, eager: bool) -> tuple[torch.Tensor, ...]:
     return _LinearScores.forward(*head, entropy, eager=False)
 
 
-def _kernels(hidden: torch.Tensor, eager: bool) -> TritonKernels | None:
-    return triton_kernels(hidden.detach()) if eager else None
+def _kernels(head: Head, eager: bool) -> TritonKernels | None:
+    """Triton's have no cap."""
+    return triton_kernels(head.hidden.detach()) if eager and head.cap is None else None
 
 
 def _budget(hidden: torch.Tensor) -> int:
@@ -67,12 +68,13 @@ class _LinearScores(torch.autograd.Function):
         ids: torch.Tensor,
         floor: torch.Tensor | None,
         temperature: float | None,
+        cap: torch.Tensor | None,
         entropy: bool,
         eager: bool,
     ) -> tuple[torch.Tensor, ...]:
-        head = Head(hidden, weight, bias, ids, floor, temperature)
+        head = Head(hidden, weight, bias, ids, floor, temperature, cap)
         with _without_autocast(hidden):
-            if triton := _kernels(hidden, eager):
+            if triton := _kernels(head, eager):
                 return tuple(triton.scores(head))
             return tuple(vocabulary_slices.forward(xp, head, entropy, _budget(hidden)))
 
@@ -80,24 +82,25 @@ class _LinearScores(torch.autograd.Function):
     def setup_context(
         ctx: Any, inputs: tuple[object, ...], output: tuple[torch.Tensor, ...]
     ) -> None:
-        *tensors, ctx.temperature, ctx.entropy, ctx.eager = inputs
-        ctx.save_for_backward(*tensors, *output)
+        *tensors, ctx.temperature, cap, ctx.entropy, ctx.eager = inputs
+        ctx.save_for_backward(*tensors, cap, *output)
 
     @staticmethod
     def backward(
         ctx: Any, for_log_probs: torch.Tensor, for_entropy: torch.Tensor, for_total: torch.Tensor
     ) -> tuple[torch.Tensor | None, ...]:
         saved = ctx.saved_tensors  # Once, since checkpointing allows no second reading.
-        head, scores = Head(*saved[:5])._replace(temperature=ctx.temperature), Scores(*saved[5:])
+        head = Head(*saved[:5])._replace(temperature=ctx.temperature, cap=saved[5])
+        scores = Scores(*saved[6:])
         pulls = for_log_probs, for_entropy if ctx.entropy else None, for_total
         # A graph of this pass, for a second derivative, allows no writing in place. Nor does vmap.
         in_place = ctx.eager and not torch.is_grad_enabled()
         in_place = in_place and all(has_memory(x) for x in pulls if x is not None)
         with _without_autocast(head.hidden):
             arguments = head, scores, pulls, ctx.needs_input_grad[1]
-            triton = _kernels(head.hidden, in_place)
+            triton = _kernels(head, in_place)
             gradients = triton.gradients(*arguments) if triton else _backward(*arguments, in_place)
-        return *gradients, None, None, None, None, None
+        return *gradients, None, None, None, None, None, None
 
 
 def _backward(
@@ -117,6 +120,7 @@ def _backward(
             x[:, None] for x in vocabulary_slices.chosen_slopes(xp, head, part, for_log_probs)
         )
         slopes = (slopes.scatter_add_ if in_place else slopes.scatter_add)(1, columns, own)
+        slopes = vocabulary_slices.before_cap(xp, tile, logits, slopes)
         rows = tile.weight.to(hidden.dtype)
         for_hidden = for_hidden.addmm_(slopes, rows) if in_place else for_hidden + slopes @ rows
         if for_weight is not None and weight.dtype == hidden.dtype:

@@ -118,6 +118,14 @@ MUTANTS = (
         "engine",
     ),
     Mutant(
+        "the gradient skips the logits' cap",
+        "gradient-routing",
+        "rlnn_core.engine.vocabulary_slices:before_cap",
+        "slopes * ((1 - share) * (1 + share))",
+        "slopes",
+        "linear_log_probs",
+    ),
+    Mutant(
         "the trainer ignores the sampler's top-k",
         "sampler-mismatch",
         "rlnn_core.maths.linear_scores:_floor",

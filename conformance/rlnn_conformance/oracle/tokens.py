@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from rlnn_conformance.oracle.balls import Ball, Truth, indicator
+from rlnn_conformance.oracle.balls import Ball, Truth, indicator, tanh
 from rlnn_conformance.oracle.distributions import Softmax, softmax
 from rlnn_conformance.oracle.reductions import masked
 from rlnn_conformance.oracle.sums import matmul, pick, total, transposed
@@ -89,9 +89,12 @@ def linear_log_probs(
     top_k: int | None = None,
     top_p: float = 1.0,
     entropy: bool = False,
+    logit_cap: float | None = None,
 ) -> Ball | tuple[Ball, Ball]:
     flat = matmul(hidden.reshape((-1, hidden.shape[-1])), transposed(weight))
     logits = (flat if bias is None else flat + bias).reshape((*token_ids.shape, weight.shape[0]))
+    if logit_cap is not None:
+        logits = logit_cap * tanh(logits / logit_cap)
     policy = _policy(logits, temperature, top_k, top_p, token_ids)
     log_probs = masked(pick(policy.log_probs, token_ids), mask)
     return (log_probs, masked(policy.entropy(), mask)) if entropy else log_probs

@@ -79,6 +79,7 @@ def _from_hidden(draw: Draw) -> Case:
         **draw.maybe(mask=draw.mask(shape)),
         **draw.options(bias=(draw.logits((count,)),), temperature=(0.5, 2.0)),
         **_support(draw),
+        **({} if draw.below(3) < 2 else {"logit_cap": draw.choice(2.0, 30.0)}),
     }
 
 

@@ -75,6 +75,7 @@ def linear_log_probs(
     top_k: int | None = None,
     top_p: float = 1.0,
     entropy: bool = False,
+    logit_cap: float | None = None,
     **layer: Table,
 ) -> tuple[Table, Table]:
     def logits(arrays: dict[str, Any]) -> Table:
@@ -85,7 +86,9 @@ def linear_log_probs(
             table[at] = [
                 math.fsum(hidden[at] * row) + b for row, b in zip(weight, bias, strict=True)
             ]
-        return table / temperature
+        return (
+            table if logit_cap is None else logit_cap * np.tanh(table / logit_cap)
+        ) / temperature
 
     kept = _rows(logits(layer), logits(held), token_ids, mask, top_k, top_p)
     return token_log_probs(kept, token_ids, {"logits": kept}, mask), token_entropy(kept, mask)
