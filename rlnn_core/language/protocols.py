@@ -20,7 +20,8 @@ class LanguageModel(Protocol):
 
     It may also have `static_cache = True`, if its cache keeps one shape and so can be compiled;
     `frozen_head = True`; `logits(hidden)`, if that is quicker than `head`; `plain_logits(ids)`, to
-    check the cache against; and `quantized()`, a lighter copy to sample from.
+    check the cache against; `quantized()`, a lighter copy to sample from; and `logit_transform()`,
+    if it scales or caps what that layer gives.
     """
 
     def prefill(self, token_ids: Array, lengths: Array, room: int, /) -> tuple[Array, Any]:
@@ -63,6 +64,12 @@ class HasFrozenHead(Protocol):
 @runtime_checkable
 class HasLogits(Protocol):
     def logits(self, hidden: Array, /) -> Array: ...
+
+
+@runtime_checkable
+class HasLogitTransform(Protocol):
+    def logit_transform(self) -> tuple[float, float | None]:
+        """A scale, and a cap or None. The head's output z becomes cap · tanh(scale · z / cap)."""
 
 
 @runtime_checkable

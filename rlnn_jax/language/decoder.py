@@ -1,61 +1,21 @@
-"""The Llama family's decoder. Layers are stacked and scanned, so it compiles as one layer does."""
+"""The decoder of Llama and its kin. Layers are stacked and scanned, so it compiles as one does."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax.typing import DTypeLike
 
-from rlnn_core.arrays import Array, HostArray
-from rlnn_core.errors import ModelError
+from rlnn_core.arrays import Array
+from rlnn_core.language.model.rotary import Rotation
+from rlnn_jax.language.architecture import Architecture
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+_NO_WINDOW = 2**30
 
 Weights: TypeAlias = dict[str, nnx.Variable[jax.Array]]
 _Pair: TypeAlias = tuple[jax.Array, jax.Array]
 """Keys and values, or the cosines and sines of a rotation."""
-
-
-@dataclass(frozen=True)
-class Architecture:
-    head_dim: int
-    eps: float
-    frequencies: tuple[float, ...]
-    lora_scale: float
-    dtype: DTypeLike
-
-    @classmethod
-    def read(cls, config: Mapping[str, Any], lora_scale: float, dtype: DTypeLike) -> "Architecture":
-        family, activation = config.get("model_type"), config.get("hidden_act", "silu")
-        if family not in _FAMILIES or activation != "silu" or config.get("rope_interleaved"):
-            raise ModelError(
-                f"on JAX rlnn loads plain {', '.join(_FAMILIES)} models, and not this {family}; "
-                "use Torch or MLX, or pass a LanguageModel of your own"
-            )
-        head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        turns = config.get("rope_theta", 10_000.0) ** -(np.arange(0, head_dim, 2) / head_dim)
-        turns = _stretched(turns, config.get("rope_scaling") or {})
-        return cls(
-            head_dim, config.get("rms_norm_eps", 1e-6), tuple(turns.tolist()), lora_scale, dtype
-        )
-
-
-def _stretched(frequencies: HostArray, scaling: Mapping[str, float]) -> HostArray:
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind in ("default", "linear"):
-        return frequencies / scaling.get("factor", 1)
-    if kind != "llama3":
-        raise ModelError(f"on JAX rlnn has no rotary scaling of type {kind}; use Torch or MLX")
-    low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
-    cycles = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.clip((cycles - low) / (high - low), 0, 1)
-    return frequencies * (kept + (1 - kept) / scaling["factor"])
 
 
 class Frozen(nnx.Variable[jax.Array]):
@@ -102,20 +62,33 @@ class Decoder(nnx.Module):
     def head(self) -> tuple[Array, None]:
         return self.outer[HEAD if HEAD in self.outer else EMBEDDING].get_value(), None
 
+    def logit_transform(self) -> tuple[float, float | None]:
+        return self.shape.logits.scale, self.shape.logits.cap
+
     def _run(
         self, token_ids: Array, positions: Array, past: _Pair | None, visible: Array
     ) -> tuple[Array, _Pair]:
         shape = self.shape
-        angles = positions[:, None, :, None] * jnp.array(shape.frequencies, jnp.float32)
-        turn = jnp.cos(angles), jnp.sin(angles)
-        x = self.outer[EMBEDDING].get_value()[token_ids].astype(jnp.float32)
+        distinct = list(dict.fromkeys(shape.rotations))
+        cos, sin = zip(*(_turn(rotation, positions) for rotation in distinct), strict=True)
+        turns = jnp.stack(cos), jnp.stack(sin)
+        kinds = jnp.array([distinct.index(rotation) for rotation in shape.rotations])
+        windows = (
+            jnp.array([x or _NO_WINDOW for x in shape.windows]) if any(shape.windows) else None
+        )
+        x = self.outer[EMBEDDING].get_value()[token_ids].astype(jnp.float32) * shape.embedding_scale
         stacked = {name: weight.get_value() for name, weight in self.layers.items()}
 
-        def layer(x: Array, own: tuple[dict[str, Array], _Pair | None]) -> tuple[Array, _Pair]:
-            return _Layer(shape, own[0])(x, turn, own[1], visible)
+        def layer(
+            x: Array, own: tuple[dict[str, Array], _Pair | None, Array, Array]
+        ) -> tuple[Array, _Pair]:
+            weights, held, kind, window = own
+            index = kind if len(distinct) > 1 else 0
+            turn = turns[0][index], turns[1][index]
+            return _Layer(shape, weights)(x, turn, held, _seen(positions, visible, window))
 
-        x, new = jax.lax.scan(layer, x, (stacked, past))
-        return _rms_norm(x, self.outer["model.norm.weight"].get_value(), shape.eps), new
+        x, new = jax.lax.scan(layer, x, (stacked, past, kinds, windows))
+        return _rms_norm(x, self.outer[NORM].get_value(), shape), new
 
 
 class _Layer(NamedTuple):
@@ -123,29 +96,48 @@ class _Layer(NamedTuple):
     weights: dict[str, Array]
 
     def __call__(
-        self, x: Array, turn: _Pair, past: _Pair | None, visible: Array
+        self, x: Array, turn: _Pair, past: _Pair | None, seen: _Pair
     ) -> tuple[Array, _Pair]:
-        normed = self._norm("input_layernorm", x)
-        queries, keys, values = (self._heads(name, normed) for name in "qkv")
+        shape = self.shape
+        queries, keys, values = self._heads(self._norm("input_layernorm", x))
         queries, keys = _rotated(queries, *turn), _rotated(keys, *turn)
-        attended = _attention(queries, (keys, values), past, visible).swapaxes(1, 2)
-        x = x + self._linear("self_attn.o_proj", attended.reshape(*x.shape[:2], -1))
-        normed = self._norm("post_attention_layernorm", x)
-        gate, up = (self._linear(f"mlp.{name}_proj", normed) for name in ("gate", "up"))
-        return x + self._linear("mlp.down_proj", jax.nn.silu(gate) * up), (keys, values)
+        attended = _attention(shape, queries, (keys, values), past, seen).swapaxes(1, 2)
+        attended = self._linear("self_attn.o_proj", attended.reshape(*x.shape[:2], -1))
+        if shape.gemma:
+            x = x + self._norm("post_attention_layernorm", attended)
+            fed = self._mlp(self._norm("pre_feedforward_layernorm", x))
+            return x + self._norm("post_feedforward_layernorm", fed), (keys, values)
+        x = x + shape.residual_scale * attended
+        fed = self._mlp(self._norm("post_attention_layernorm", x))
+        return x + shape.residual_scale * fed, (keys, values)
 
-    def _heads(self, name: str, x: Array) -> Array:
-        flat = self._linear(f"self_attn.{name}_proj", x)
-        heads = flat.reshape(*x.shape[:2], -1, self.shape.head_dim).swapaxes(1, 2)
-        norm = f"self_attn.{name}_norm"
-        return (
-            self._norm(norm, heads).astype(flat.dtype)
-            if f"{norm}.weight" in self.weights
-            else heads
-        )
+    def _mlp(self, x: Array) -> Array:
+        if "mlp.gate_up_proj.weight" in self.weights:
+            gate, up = jnp.split(self._linear("mlp.gate_up_proj", x), 2, axis=-1)
+        else:
+            gate, up = (self._linear(f"mlp.{name}_proj", x) for name in ("gate", "up"))
+        opened = jax.nn.gelu(gate, approximate=True) if self.shape.gemma else jax.nn.silu(gate)
+        return self._linear("mlp.down_proj", opened * up)
+
+    def _heads(self, x: Array) -> list[Array]:
+        """Queries, keys and values, each [rows, heads, width, head_dim]."""
+        size = self.shape.head_dim
+        if "self_attn.qkv_proj.weight" in self.weights:
+            queries, rest = jnp.split(
+                self._linear("self_attn.qkv_proj", x), [self.shape.heads * size], axis=-1
+            )
+            flat = [queries, *jnp.split(rest, 2, axis=-1)]
+        else:
+            flat = [self._linear(f"self_attn.{name}_proj", x) for name in "qkv"]
+        heads = [part.reshape(*x.shape[:2], -1, size).swapaxes(1, 2) for part in flat]
+        if "self_attn.q_norm.weight" in self.weights:
+            for index, name in enumerate("qk"):
+                normed = self._norm(f"self_attn.{name}_norm", heads[index])
+                heads[index] = normed.astype(self.shape.dtype)
+        return heads
 
     def _norm(self, name: str, x: Array) -> Array:
-        return _rms_norm(x, self.weights[f"{name}.weight"], self.shape.eps)
+        return _rms_norm(x, self.weights[f"{name}.weight"], self.shape)
 
     def _linear(self, name: str, x: Array) -> Array:
         dtype = self.shape.dtype
@@ -162,31 +154,48 @@ class _Layer(NamedTuple):
         return y
 
 
-def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+def _rms_norm(x: Array, weight: Array, shape: Architecture) -> Array:
     x = x.astype(jnp.float32)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * weight
+    gain = 1 + weight.astype(jnp.float32) if shape.gemma else weight
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + shape.eps) * gain
+
+
+def _turn(rotation: Rotation, positions: Array) -> _Pair:
+    angles = positions[:, None, :, None] * jnp.array(rotation.frequencies, jnp.float32)
+    return rotation.magnitude * jnp.cos(angles), rotation.magnitude * jnp.sin(angles)
 
 
 def _rotated(x: Array, cos: Array, sin: Array) -> Array:
-    first, second = jnp.split(x, 2, axis=-1)
-    return jnp.concat([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(
-        x.dtype
-    )
+    first, second, still = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin, still]
+    return jnp.concat(turned, axis=-1).astype(x.dtype)
 
 
-def _attention(queries: Array, new: _Pair, past: _Pair | None, visible: Array) -> Array:
+def _seen(positions: Array, visible: Array, window: Array) -> tuple[Array, Array]:
+    """Which new tokens, and which slots of the cache, each new token attends to."""
+    steps = jnp.arange(positions.shape[1])
+    new, old = steps <= steps[:, None], None if visible is None else visible[:, None]
+    if window is not None:
+        new &= steps > steps[:, None] - window
+        if old is not None:  # By position and not by slot, which padding would move.
+            old &= visible.cumsum(axis=1)[:, None] - 1 > positions[:, :, None] - window
+    return new, None if old is None else old[:, None, None]
+
+
+def _attention(
+    shape: Architecture, queries: Array, new: _Pair, past: _Pair | None, seen: _Pair
+) -> Array:
     """Over the new tokens and the cache, whose scores are joined so that it is never copied."""
     rows, _, width, size = queries.shape
-    grouped = queries.reshape(rows, new[0].shape[1], -1, width, size) / math.sqrt(size)
-    sources = [(*new, jnp.tri(width, dtype=bool))]
-    if past is not None:
-        sources.append((*past, visible[:, None, None, None]))
-    scores = [
-        jnp.where(
-            seen, jnp.einsum("bhgtd,bhsd->bhgts", grouped, keys).astype(jnp.float32), -jnp.inf
-        )
-        for keys, _, seen in sources
-    ]
+    grouped = queries.reshape(rows, new[0].shape[1], -1, width, size) / shape.query_divisor
+    sources = [(*new, seen[0])] if past is None else [(*new, seen[0]), (*past, seen[1])]
+
+    def scored(keys: Array) -> Array:
+        scores = jnp.einsum("bhgtd,bhsd->bhgts", grouped, keys).astype(jnp.float32)
+        cap = shape.attention_cap
+        return scores if cap is None else cap * jnp.tanh(scores / cap)
+
+    scores = [jnp.where(allowed, scored(keys), -jnp.inf) for keys, _, allowed in sources]
     shares = jnp.split(
         jax.nn.softmax(jnp.concat(scores, axis=-1)).astype(queries.dtype), [width], -1
     )

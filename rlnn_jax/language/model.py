@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +15,25 @@ from safetensors.numpy import load_file, save_file
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LoRAConfig
 from rlnn_core.errors import ModelError
-from rlnn_core.language.model.folder import is_quantized, read_config, write_config
-from rlnn_core.language.model.loading import require_targets
+from rlnn_core.language.model.architecture import Settings, text_name, text_settings
+from rlnn_core.language.model.folder import (
+    is_quantized,
+    read_config,
+    text_only_config,
+    write_config,
+)
+from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.protocols import LoadOptions
 from rlnn_jax.engine import ENGINE
-from rlnn_jax.language.decoder import EMBEDDING, HEAD, Architecture, Decoder, Frozen, Weights
+from rlnn_jax.language.architecture import (
+    Architecture,
+    layer_weights,
+    linear_layers,
+    require_family,
+)
+from rlnn_jax.language.decoder import EMBEDDING, HEAD, NORM, Decoder, Frozen, Weights
 
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
-_IN_EVERY_LAYER = (
-    *("input_layernorm", "post_attention_layernorm"),
-    *(f"self_attn.{name}_proj" for name in "qkvo"),
-    *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
-)
 
 
 class PretrainedDecoder(Decoder):
@@ -53,19 +59,19 @@ class PretrainedDecoder(Decoder):
             change = weights.pop(f"{layer}.lora_B") @ weights.pop(f"{layer}.lora_A")
             weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + self.shape.lora_scale * change
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
-        write_config(read_config(self.folder), folder)
+        write_config(text_only_config(self.folder), folder)
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> PretrainedDecoder:
     config, lora = read_config(folder), options.lora
     if is_quantized(config):
         raise ModelError(f"{folder} is quantised; use an unquantised model, or MLX if it is MLX's")
-    if options.headless:
-        config["tie_word_embeddings"] = True
+    require_family(config.get("model_type"))
+    settings = text_settings(folder)
     products = jnp.bfloat16 if options.bfloat16 else jnp.float32
-    shape = Architecture.read(config, lora.alpha / max(lora.rank, 1), products)
-    outer, layers = _stacked(_read_weights(folder, config))
-    kind, dtype = (Frozen, products) if lora.rank else (nnx.Param, jnp.float32)
+    shape = Architecture.read(settings, lora.alpha / max(lora.rank, 1), products)
+    outer, layers = _stacked(_read_weights(folder, settings, options.headless))
+    kind, dtype = (Frozen, products) if lora.rank or options.headless else (nnx.Param, jnp.float32)
 
     def held(
         arrays: Mapping[str, HostArray],
@@ -77,23 +83,26 @@ def load(folder: Path, options: LoadOptions, device: str) -> PretrainedDecoder:
             for k, x in arrays.items()
         }
 
-    adapters = held(_adapters(layers, lora), nnx.Param, jnp.float32)
+    adapters = held(_adapters(layers, linear_layers(settings), lora), nnx.Param, jnp.float32)
     model = PretrainedDecoder(shape, held(outer, kind, dtype), held(layers, kind, dtype) | adapters)
     model.folder = folder
     return model
 
 
-def _read_weights(folder: Path, config: Mapping[str, Any]) -> dict[str, HostArray]:
+def _read_weights(folder: Path, settings: Settings, headless: bool) -> dict[str, HostArray]:
+    """Exactly those that transformers would use."""
     files = sorted(folder.glob("model*.safetensors"))
-    found = {k: x for file in files for k, x in load_file(file).items() if "rotary_emb" not in k}
-    needed = [EMBEDDING, "model.norm.weight", HEAD]
-    if config.get("tie_word_embeddings", False):
-        found.pop(needed.pop(), None)
-    for index in range(config["num_hidden_layers"]):
-        needed += [f"model.layers.{index}.{name}.weight" for name in _IN_EVERY_LAYER]
+    found = {text_name(k): x for file in files for k, x in load_file(file).items()}
+    needed = [EMBEDDING, NORM]
+    # transformers unties a head that is stored and differs.
+    differs = HEAD in found and not np.array_equal(found[HEAD], found.get(EMBEDDING, ()))
+    if not headless and (differs or not settings["tie_word_embeddings"]):
+        needed.append(HEAD)
+    for index in range(settings["num_hidden_layers"]):
+        needed += [f"model.layers.{index}.{name}" for name in layer_weights(settings)]
     if missing := [name for name in needed if name not in found]:
         raise ModelError(f"{folder} lacks the weight {missing[0]}")
-    return found
+    return {name: found[name] for name in needed}
 
 
 def _stacked(arrays: Mapping[str, HostArray]) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
@@ -109,13 +118,14 @@ def _stacked(arrays: Mapping[str, HostArray]) -> tuple[dict[str, HostArray], dic
     }
 
 
-def _adapters(layers: Mapping[str, HostArray], lora: LoRAConfig) -> dict[str, HostArray]:
+def _adapters(
+    layers: Mapping[str, HostArray], names: list[str], lora: LoRAConfig
+) -> dict[str, HostArray]:
     if not lora.rank:
         return {}
-    linear = {name.rpartition(".")[2]: name for name in _IN_EVERY_LAYER if name.endswith("_proj")}
-    require_targets(lora.targets, set(linear))
+    linear = {name.rpartition(".")[2]: name for name in names}
     adapters = {}
-    for name in (linear[target] for target in lora.targets):
+    for name in (linear[target] for target in resolve_targets(lora.targets, set(linear))):
         depth, outputs, inputs = layers[f"{name}.weight"].shape
         adapters[f"{name}.lora_A"] = np.zeros((depth, lora.rank, inputs))
         adapters[f"{name}.lora_B"] = np.zeros((depth, outputs, lora.rank))

@@ -6,62 +6,55 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear, quantize
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm import utils
 from mlx_lm.tuner.lora import LoRALinear
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.errors import ModelError
-from rlnn_core.language.model.folder import read_config, write_config
-from rlnn_core.language.model.loading import require_targets
+from rlnn_core.language.model.architecture import Settings, require_known_recurrence
+from rlnn_core.language.model.folder import text_only_config, write_config
+from rlnn_core.language.model.loading import resolve_targets
+from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.protocols import LoadOptions
+from rlnn_mlx.language.cache import AttentionCache, Held, Masks, RecurrentCache
+from rlnn_mlx.language.families import load_family
+from rlnn_mlx.language.layout import published
 from rlnn_mlx.modules import cloned
 
 _BITS, _GROUP_SIZE = 4, 64
-_Cache = tuple[list[tuple[mx.array, mx.array]], mx.array]
-"""Each layer's keys and values, and which of their slots are not padding."""
-
-
-class _LayerCache:
-    """What mlx-lm's attention asks of a cache. Its own write in place, which has no gradient."""
-
-    def __init__(self, past: Any, offset: mx.array | int, mask: mx.array | str) -> None:
-        self.held, self.offset, self._mask = past, offset, mask
-
-    def make_mask(self, width: int, return_array: bool = False, **_: object) -> mx.array | str:
-        spelt_out = return_array and isinstance(self._mask, str)
-        return mx.tri(width, width, 0, mx.bool_) if spelt_out else self._mask
-
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        if self.held is not None:
-            keys = mx.concatenate([self.held[0], keys], axis=2)
-            values = mx.concatenate([self.held[1], values], axis=2)
-        self.held = keys, values
-        return keys, values
+_Layer = AttentionCache | RecurrentCache
+_Cache = tuple[list[Held], mx.array]
+"""What each layer holds, and which slots are not padding."""
 
 
 class MlxLmModel(Module):
-    def __init__(self, lm: Any, folder: Path, frozen_head: bool) -> None:
+    def __init__(self, lm: Any, folder: Path, settings: Settings, frozen_head: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lm, self._folder, self.frozen_head = lm, folder, frozen_head
+        self._family, self._transform = settings["model_type"], LogitTransform()
+        own = lm.make_cache() if hasattr(lm, "make_cache") else []
+        self._recurrent = frozenset(i for i, x in enumerate(own) if not hasattr(x, "keys"))
+        if self._recurrent:
+            require_known_recurrence(settings)
 
     def prefill(self, token_ids: mx.array, lengths: mx.array, room: int) -> tuple[mx.array, _Cache]:
-        layers = [_LayerCache(None, 0, "causal") for _ in self.lm.layers]
-        return self._run(token_ids, layers, mx.arange(token_ids.shape[1]) < lengths[:, None])
+        width = token_ids.shape[1]
+        layers = self._caches([()] * len(self.lm.layers), Masks(width, None), lengths)
+        return self._run(token_ids, layers, mx.arange(width) < lengths[:, None])
 
     def extend(self, token_ids: mx.array, cache: _Cache) -> tuple[mx.array, _Cache]:
         past, before = cache
         visible = mx.concatenate([before, mx.ones(token_ids.shape, mx.bool_)], axis=1)
-        slots = mx.arange(visible.shape[1])
-        mask = mx.logical_and(visible[:, None, None], slots <= slots[before.shape[1] :, None])
-        offset = before.sum(axis=1)
-        return self._run(token_ids, [_LayerCache(held, offset, mask) for held in past], visible)
+        layers = self._caches(past, Masks(token_ids.shape[1], before), None)
+        return self._run(token_ids, layers, visible)
 
     def select(self, cache: _Cache, rows: mx.array) -> _Cache:
-        return [(keys[rows], values[rows]) for keys, values in cache[0]], cache[1][rows]
+        return [tuple(x[rows] for x in held) for held in cache[0]], cache[1][rows]
 
     def head(self) -> tuple[mx.array, mx.array | None]:
         layer = self._last_layer()
@@ -77,8 +70,27 @@ class MlxLmModel(Module):
         return apply(hidden)
 
     def plain_logits(self, token_ids: mx.array) -> mx.array:
-        logits: mx.array = self.lm(token_ids)
+        # mlx-lm's own masks lack the windows that `load_family` gives the layers.
+        layers = self._caches([()] * len(self.lm.layers), Masks(token_ids.shape[1], None), None)
+        windowed = hasattr(self.lm.layers[0], "window")
+        logits: mx.array = self.lm(token_ids, cache=layers if windowed else None)
         return logits
+
+    def logit_transform(self) -> tuple[float, float | None]:
+        return self._transform.scale, self._transform.cap
+
+    def measure_logit_transform(self) -> None:
+        twin = cloned(self)
+        layer = twin._last_layer()
+
+        def finish(outputs: HostArray) -> HostArray:
+            if "lm_head" in twin.lm:
+                twin.lm["lm_head"] = lambda _: mx.array(outputs)
+            else:
+                vars(layer)["as_linear"] = lambda _: mx.array(outputs)
+            return np.array(twin.lm(mx.array([[1]])).astype(mx.float32))
+
+        self._transform = LogitTransform.measure(finish, len(layer.weight))
 
     def quantized(self) -> "MlxLmModel":
         """A 4-bit copy, or this model if it has no layer left to quantise."""
@@ -110,37 +122,51 @@ class MlxLmModel(Module):
         ]
         if adapted:
             lm.update_modules(tree_unflatten(adapted))
-        utils.save_model(folder, utils.dequantize_model(lm))
-        write_config(read_config(self._folder), folder)
+        weights = dict(tree_flatten(utils.dequantize_model(lm).parameters()))
+        stored = published(self._family, weights)
+        mx.save_safetensors(str(folder / "model.safetensors"), stored, {"format": "pt"})
+        write_config(text_only_config(self._folder), folder)
+
+    def _caches(self, past: list[Held], masks: Masks, lengths: mx.array | None) -> list[_Layer]:
+        return [
+            RecurrentCache(held, lengths)
+            if index in self._recurrent
+            else AttentionCache(held, masks)
+            for index, held in enumerate(past)
+        ]
 
     def _run(
-        self, token_ids: mx.array, layers: list[_LayerCache], visible: mx.array
+        self, token_ids: mx.array, layers: list[_Layer], visible: mx.array
     ) -> tuple[mx.array, _Cache]:
         hidden = _body(self.lm)(token_ids, cache=layers)
         return hidden, ([layer.held for layer in layers], visible)
 
     def _last_layer(self) -> Any:
         body = _body(self.lm)
-        return self.lm.get("lm_head") or body.get("embed_tokens") or body.wte
+        if not (layer := self.lm.get("lm_head") or body.get("embed_tokens") or body.get("wte")):
+            raise ModelError(f"mlx-lm's {self._family} keeps its head where rlnn does not look")
+        return layer
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> MlxLmModel:
-    config = read_config(folder) | ({"tie_word_embeddings": True} if options.headless else {})
-    lm, _ = utils.load_model(folder, strict=not options.headless, model_config=config)
-    lora = options.lora
-    lm.set_dtype(mx.bfloat16 if options.bfloat16 and lora.rank else mx.float32)
+    (lm, settings), lora = load_family(folder, options.headless), options.lora
+    frozen = lora.rank > 0 or options.headless
+    lm.set_dtype(mx.bfloat16 if options.bfloat16 and frozen else mx.float32)
     if lora.rank:
         body = _body(lm)
         linear = {k: x for k, x in body.named_modules() if isinstance(x, Linear | QuantizedLinear)}
-        require_targets(lora.targets, {name.rpartition(".")[2] for name in linear})
+        targets = resolve_targets(lora.targets, {name.rpartition(".")[2] for name in linear})
         lm.freeze()
         adapted = [
             (name, LoRALinear.from_base(layer, lora.rank, scale=lora.alpha / lora.rank))
             for name, layer in linear.items()
-            if name.rpartition(".")[2] in lora.targets
+            if name.rpartition(".")[2] in targets
         ]
         body.update_modules(tree_unflatten(adapted))
-    return MlxLmModel(lm, folder, lora.rank > 0)
+    model = MlxLmModel(lm, folder, settings, frozen)
+    if not options.headless:
+        model.measure_logit_transform()
+    return model
 
 
 def _body(lm: Any) -> Any:

@@ -485,7 +485,6 @@ def test_a_samplers_mismatch_is_corrected(tiny):
 @pytest.mark.parametrize(
     ("family", "settings", "parts", "words"),
     [
-        ("gemma2", {}, {}, "not a linear layer"),
         ("llama", {"lora": LoRAConfig(2, targets=("qproj",))}, {}, "this model's layers are"),
         ("gpt2", {"max_new_tokens": 1020}, {}, "exceed the 1024"),
         ("llama", {}, {"estimator": rlnn_torch.GAE()}, "which GRPO cannot give"),

@@ -5,9 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from rlnn_core.errors import ConfigError, ModelError, require_extra
+from rlnn_core.language.model.architecture import older_keys, text_settings
 
 _NEEDED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _LIMITS = ("max_position_embeddings", "n_positions")
+_TRAINED_LENGTH = "original_max_position_embeddings"
+_ONLY_WRAPPED = ("qwen3_5_text", "qwen3_5_moe_text")
+"""mlx-lm knows these only as the `text_config` of another, which transformers also reads."""
 
 
 def find_model(name: str, *, revision: str | None = None) -> Path:
@@ -69,21 +73,41 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """With rotary settings also under their older keys, or mlx-lm would quietly take a default."""
-    config = read_json(folder / "config.json")
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in rope:
-        config.setdefault("rope_theta", rope.pop("rope_theta"))
-        if rope.get("rope_type", "default") != "default":
-            config.setdefault("rope_scaling", rope)
-    return config
+    """With some settings also under their older keys, for mlx-lm."""
+    return _with_older_keys(read_json(folder / "config.json"))
+
+
+def _with_older_keys(config: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(text := config.get("text_config"), dict):
+        return config | {"text_config": _with_older_keys(text)}
+    return config | {key: x for key, x in older_keys(config).items() if config.get(key) is None}
+
+
+def text_only_config(folder: Path) -> dict[str, Any]:
+    """For an export without a vision tower, whose weights transformers would draw at random."""
+    config = read_config(folder)
+    if "text_config" not in config:
+        return config
+    ends = {key: x for key, x in config.items() if key == "eos_token_id" and x is not None}
+    return _with_older_keys(text_settings(folder)) | ends
 
 
 def write_config(config: dict[str, Any], folder: Path) -> None:
     """For weights that are saved whole, in float32."""
+    plain = _in_float32(config)
+    if (family := plain.get("model_type")) in _ONLY_WRAPPED:
+        outer = ("architectures", "dtype", "eos_token_id", "tie_word_embeddings")
+        shared = {key: plain[key] for key in outer if plain.get(key) is not None}
+        plain = {"model_type": family.removesuffix("_text"), **shared, "text_config": plain}
+    (folder / "config.json").write_text(json.dumps(plain, indent=2))
+
+
+def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
     dropped = ("quantization", "quantization_config", "torch_dtype")
     plain = {key: value for key, value in config.items() if key not in dropped}
-    (folder / "config.json").write_text(json.dumps({**plain, "dtype": "float32"}, indent=2))
+    if isinstance(text := plain.get("text_config"), dict):
+        plain["text_config"] = _in_float32(text)
+    return plain | {"dtype": "float32"}
 
 
 def is_quantized(config: dict[str, Any]) -> bool:
@@ -91,6 +115,10 @@ def is_quantized(config: dict[str, Any]) -> bool:
 
 
 def longest_sequence(config: dict[str, Any]) -> int | None:
-    """A sliding window counts as a limit, since a shared prompt's padding would move it."""
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    return min(filter(None, [window, *(config.get(key) for key in _LIMITS)]), default=None)
+    """LongRoPE counts as a limit: past it transformers turns every token of a batch otherwise."""
+    config = config.get("text_config") or config
+    limits = [config.get(key) for key in _LIMITS]
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if "long_factor" in rope:
+        limits.append(config.get(_TRAINED_LENGTH) or rope.get(_TRAINED_LENGTH))
+    return min(filter(None, limits), default=None)

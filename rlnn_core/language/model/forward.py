@@ -11,6 +11,7 @@ from rlnn_core.batching import padded
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.language.model import packing
+from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.packing import Packed, Shapes, Tokens
 from rlnn_core.language.model.stored_names import MODEL, VALUE_HEAD
 from rlnn_core.language.protocols import HasFrozenHead, LanguageModel, has_static_cache
@@ -75,6 +76,7 @@ class Replica:
             modules[VALUE_HEAD] = runtime.module(head, head.init(np.random.default_rng(0)))
         self.trainable = Trainable(runtime, modules)
         self._frozen_head = isinstance(model, HasFrozenHead) and model.frozen_head
+        self._transform = LogitTransform.of(model)
         self.compiled = runtime.compiles and config.use_compile
         # A model with a static cache compiles its own layers, whatever `use_compile` says.
         bucketed = self.compiled or has_static_cache(model)
@@ -98,6 +100,7 @@ class Replica:
             return modules[VALUE_HEAD](xp.astype(hidden, xp.float32))[..., 0]
         weight, bias = model.head()
         options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
+        options |= self._transform.options(config.temperature)
         return linear_log_probs(
             hidden,
             weight,
@@ -105,7 +108,6 @@ class Replica:
             packed.mask,
             bias=bias,
             frozen_head=self._frozen_head,
-            temperature=config.temperature,
             **options,
         )
 

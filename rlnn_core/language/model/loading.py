@@ -11,11 +11,13 @@ from rlnn_core.arrays import Array
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ConfigError, ModelError, RlnnError
 from rlnn_core.language.model.folder import is_quantized, read_config
+from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.packing import Packed, completion_hidden, pack
 from rlnn_core.language.protocols import HasPlainLogits, LoadOptions
 from rlnn_core.runtime.contract import Module, Runtime
 
 _RANK_IF_QUANTIZED = 8
+_ROUTERS = ("gate", "router", "shared_expert_gate")
 _log = logging.getLogger("rlnn")
 
 
@@ -43,12 +45,20 @@ def load_model(runtime: Runtime, folder: Path, config: LanguageConfig) -> Module
     return model
 
 
-def require_targets(targets: tuple[str, ...], layers: set[str]) -> None:
-    """`layers` are the last parts of the names of a model's linear layers."""
-    if not targets or not set(targets) <= layers:
+def resolve_targets(targets: tuple[str, ...], layers: set[str]) -> tuple[str, ...]:
+    """The layers to adapt. `layers` are the last parts of the names of a model's linear layers.
+
+    The default names Llama's. In a family with other layers it means all of them but the routers.
+    """
+    has_all = set(targets) <= layers
+    recurrent = any(name.startswith("in_proj") for name in layers)
+    if tuple(targets) == LoRAConfig().targets and (recurrent or not has_all):
+        targets, has_all = tuple(sorted(layers.difference(_ROUTERS))), True
+    if not (targets and has_all):
         raise ConfigError(
             f"lora.targets is {list(targets)}, but this model's layers are {sorted(layers)}"
         )
+    return targets
 
 
 def _start_adapters(runtime: Runtime, model: Module, seed: int) -> None:
@@ -61,14 +71,16 @@ def _start_adapters(runtime: Runtime, model: Module, seed: int) -> None:
 
 
 def _require_plain_results(runtime: Runtime, model: Module, *, loosely: bool) -> None:
-    """A library has hundreds of architectures, and some cap their logits or keep other state."""
+    """A library has hundreds of architectures, and some keep other state or misread padding."""
     prompts, completions = [(3, 4), (5, 6, 7, 8)], [[9, 10, 11], [12, 13, 14]]
+    transform = LogitTransform.of(model)
 
     def both(model: Module, packed: Packed, whole: Array) -> tuple[Array, Array]:
         weight, bias = model.head()
         hidden = completion_hidden(runtime.engine, model, packed)[0]
         ours = runtime.engine.xp.astype(hidden, weight.dtype) @ weight.T
-        return ours if bias is None else ours + bias, model.plain_logits(whole)[0, 1:4]
+        ours = transform.apply(runtime.engine.xp, ours if bias is None else ours + bias)
+        return ours, model.plain_logits(whole)[0, 1:4]
 
     inputs = pack(prompts, completions), np.array([[*prompts[0], *completions[0]]], np.int32)
     ours, plain = map(runtime.engine.to_numpy, runtime.stage(both, model, compiled=False)(*inputs))

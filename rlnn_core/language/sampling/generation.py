@@ -9,6 +9,7 @@ import numpy as np
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import DivergedError
+from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.packing import Packed, Shapes, Tokens, pack, prompt_states
 from rlnn_core.language.protocols import (
     Completions,
@@ -97,6 +98,7 @@ class Generator:
         compiled = runtime.compiles and has_static_cache(model)
         self._shapes = Shapes(compiled, longest_prompt, 1)
         self._has_logits = isinstance(model, HasLogits)
+        self._transform = LogitTransform.of(model)
 
         def staged(fn: Callable[..., Array], *settings: Sampling) -> Callable[..., Array]:
             return runtime.stage(partial(fn, *settings), model, compiled=compiled)
@@ -151,6 +153,9 @@ class Generator:
         return model.select(state, self._runtime.engine.as_index(rows))
 
     def _logits(self, model: Module, hidden: Array) -> Array:
+        return self._transform.apply(self._runtime.engine.xp, self._last_layer(model, hidden))
+
+    def _last_layer(self, model: Module, hidden: Array) -> Array:
         if self._has_logits:  # A quantised head is quicker as it is.
             return model.logits(hidden)
         xp, (weight, bias) = self._runtime.engine.xp, model.head()

@@ -1,0 +1,297 @@
+"""Loading through mlx-lm, and mending each place where it would differ from transformers."""
+
+import inspect
+import logging
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.activations import gelu_approx
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.positional_encoding import RoPE
+from mlx.utils import tree_flatten
+from mlx_lm import utils
+
+from rlnn_core.errors import ModelError
+from rlnn_core.language.model.architecture import (
+    Settings,
+    has_recurrent_layers,
+    layer_kinds,
+    layer_windows,
+    older_keys,
+    text_name,
+    text_settings,
+)
+from rlnn_core.language.model.folder import read_config
+from rlnn_core.language.model.rotary import Rotation, rope_parameters, rotation
+from rlnn_mlx.language.cache import AttentionCache
+from rlnn_mlx.language.layout import require_exportable, with_stacked_experts
+
+CHECKED = (
+    *("llama", "mistral", "smollm3", "qwen2", "qwen3", "phi3", "gpt2", "olmo2"),
+    *("gemma", "gemma2", "gemma3", "gemma3_text", "granite", "cohere", "starcoder2"),
+    *("mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "qwen3_next", "lfm2"),
+    *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
+"""The families whose logits the tests compare with transformers'."""
+_USUAL = {
+    "gemma": {"hidden_act": ("gelu", "gelu_pytorch_tanh")},
+    "gemma2": {"hidden_activation": ("gelu_pytorch_tanh",)},
+    "gemma3_text": {
+        "hidden_activation": ("gelu_pytorch_tanh",),
+        "final_logit_softcapping": (None,),
+    },
+    "gpt2": {
+        "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+        "scale_attn_weights": (True,),
+        "scale_attn_by_inverse_layer_idx": (False,),
+    },
+    "starcoder2": {"hidden_act": ("gelu_pytorch_tanh",)},
+    "qwen2_moe": {"norm_topk_prob": (False,)},
+    "olmoe": {"clip_qkv": (None,)},
+}
+"""Settings that mlx-lm does not read, with the values that it assumes."""
+_ALWAYS = {"hidden_act": ("silu",), "use_bidirectional_attention": (None, False)}
+_UNUSED = ("vision_tower.", "multi_modal_projector.", "visual.", "mtp.")
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_log = logging.getLogger("rlnn")
+
+
+def load_family(folder: Path, headless: bool) -> tuple[Any, Settings]:
+    """mlx-lm's text model, with every weight from the folder, and its settings."""
+    settings = read_config(folder)
+    if checked := settings.get("model_type") in CHECKED:
+        settings = text_settings(folder)
+        _require_usual_settings(settings)
+    family, source = settings.get("model_type", ""), dict[str, mx.array]()
+    has_recurrent_layers(settings)
+    given = _unstretched(settings) if checked else dict(settings)
+    given |= {"tie_word_embeddings": True} if headless else {}
+
+    def classes(config: dict[str, Any]) -> tuple[type, type]:
+        model, arguments = _classes(config)
+        if not checked:
+            _require_rotary_is_read(settings, arguments)
+        return _loader(
+            model, lambda x: _renamed(x, settings, headless, source), headless
+        ), arguments
+
+    try:
+        lm, _ = utils.load_model(folder, model_config=given, get_model_classes=classes)
+    except (ValueError, TypeError, KeyError) as error:
+        reason = " ".join(str(error).split())
+        raise ModelError(f"mlx-lm cannot load the {family} in {folder}: {reason:.300}") from error
+    lm.__class__ = type(lm).__base__
+    if checked:
+        _mend(lm, settings)
+    else:
+        _vet(lm, settings, None if headless else source)
+    return lm, settings
+
+
+def _classes(config: dict[str, Any]) -> tuple[type, type]:
+    if config["model_type"] in ("qwen3_5_text", "qwen3_5_moe_text"):
+        module = import_module("mlx_lm.models.qwen3_5")
+        return module.TextModel, module.TextModelArgs
+    found: tuple[type, type] = utils._get_classes(config)
+    return found
+
+
+def _loader(
+    model: Any, rename: Callable[[dict[str, mx.array]], dict[str, mx.array]], headless: bool
+) -> type:
+    """`sanitize` is the one place between mlx-lm's reading of the files and its strict loading."""
+
+    def sanitize(self: Any, weights: dict[str, mx.array]) -> dict[str, mx.array]:
+        weights = rename(weights)
+        if hasattr(model, "sanitize"):
+            weights = model.sanitize(self, weights)
+        if headless:
+            self.pop("lm_head", None)
+        return weights
+
+    return type(model.__name__, (model,), {"sanitize": sanitize})
+
+
+def _renamed(
+    weights: dict[str, mx.array], settings: Settings, headless: bool, source: dict[str, mx.array]
+) -> dict[str, mx.array]:
+    """The text model's weights under the names that mlx-lm expects. `source` gets the originals."""
+    source |= weights
+    family = settings["model_type"]
+    if family in CHECKED:
+        weights = {
+            text_name(name).removeprefix("transformer."): x
+            for name, x in weights.items()
+            if not name.removeprefix("model.").startswith(_UNUSED)
+        }
+    if headless:
+        weights = {k: x for k, x in weights.items() if not k.startswith(("score.", "lm_head."))}
+    elif settings.get("tie_word_embeddings") and _HEAD in weights:
+        embedding = weights.get(_EMBEDDING, weights.get("wte.weight"))
+        if embedding is not None and not mx.array_equal(weights.pop(_HEAD), embedding):
+            raise ValueError(f"tie_word_embeddings is true, but its {_HEAD} is not its embedding")
+    elif family in CHECKED and not settings.get("tie_word_embeddings") and _HEAD not in weights:
+        raise ValueError(f"it lacks the weight {_HEAD}")
+    joins = family in CHECKED and family != "mixtral" and family != "qwen3_next"
+    return with_stacked_experts(weights) if joins else weights
+
+
+def _require_usual_settings(settings: Settings) -> None:
+    family = settings["model_type"]
+    usual = {**_ALWAYS, **_USUAL.get(family, {})}
+    if "hidden_activation" in usual:
+        del usual["hidden_act"]
+    for key, values in usual.items():
+        if key in settings and settings[key] not in values:
+            raise ModelError(f"mlx-lm's {family} ignores {key}={settings[key]}; use Torch")
+
+
+def _unstretched(settings: Settings) -> dict[str, Any]:
+    """For mlx-lm, with plain rotations and no windows, since `_mend` brings both."""
+    given = {**settings, **older_keys(settings), "rope_scaling": None}
+    if "rope_theta" in given:
+        share = given.get("partial_rotary_factor", 1.0)
+        given["rope_parameters"] = {
+            "rope_theta": given["rope_theta"],
+            "partial_rotary_factor": share,
+        }
+    if "head_dim" not in given and "num_attention_heads" in given:
+        given["head_dim"] = given["hidden_size"] // given["num_attention_heads"]
+    if "linear_attention" in (kinds := given.get("layer_types") or ()):
+        given["full_attention_interval"] = [*kinds, "full_attention"].index("full_attention") + 1
+    elif "conv" not in kinds:
+        given |= {"layer_types": None, "sliding_window_pattern": 1}
+    if "conv" in kinds:
+        given["block_ff_dim"] = given["intermediate_size"]
+        given["block_dim"] = given["hidden_size"]
+    return given
+
+
+def _mend(lm: Any, settings: Settings) -> None:
+    family, depth = settings["model_type"], len(lm.layers)
+    for layer, kind in zip(lm.layers, layer_kinds(settings, depth), strict=True):
+        attention = layer.get("self_attn")
+        if attention is not None and isinstance(plain := attention.get("rope"), RoPE):
+            rope = rope_parameters(settings, kind)
+            if (rope.get("rope_type", "default"), rope["rope_theta"]) != ("default", plain.base):
+                attention.rope = _Rotary(rotation(settings, kind, plain.dims), plain.traditional)
+        if "linear_attn" in layer:
+            _mix_in(layer.linear_attn, _Differentiable)
+        if family in ("gemma", "starcoder2") and settings["hidden_act"] == "gelu_pytorch_tanh":
+            _mix_in(layer.mlp, _TanhGated if family == "gemma" else _TanhPlain)
+    if family == "gemma2" or any(layer_windows(settings, depth)):
+        _give_windows(lm, settings)
+    if family == "gemma3_text":
+        _mix_in(lm.model, _ExactEmbeddingScale)
+
+
+def _give_windows(lm: Any, settings: Settings) -> None:
+    for layer, window in zip(lm.layers, layer_windows(settings, len(lm.layers)), strict=True):
+        _mix_in(layer, _OwnMask)
+        layer.window, layer.gemma2 = window, settings["model_type"] == "gemma2"
+
+
+def _require_rotary_is_read(settings: Settings, arguments: type) -> None:
+    read = inspect.signature(arguments).parameters
+    rope = settings.get("rope_parameters") or {}
+    if not rope or "rope_parameters" in read:
+        return
+    lost = ["rope_parameters"] * ("rope_theta" not in rope and not settings.get("rope_theta"))
+    if settings.get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in read:
+        lost.append("partial_rotary_factor")
+    if lost:
+        raise ModelError(f"mlx-lm's {settings['model_type']} ignores {lost[0]}; use Torch")
+
+
+def _vet(lm: Any, settings: Settings, source: dict[str, mx.array] | None) -> None:
+    """What can be checked of any other family without transformers' own model."""
+    family = settings["model_type"]
+    ropes = [x["rope"] for x in lm.modules() if "rope" in x]
+    scaling = settings.get("rope_scaling") or {}
+    stretched = scaling.get("rope_type", scaling.get("type", "default")) != "default"
+    if stretched and ropes and all(isinstance(x, RoPE) and x.scale == 1 for x in ropes):
+        raise ModelError(f"mlx-lm's {family} ignores rope_scaling; use Torch")
+    if any(layer_windows(settings, len(lm.layers))):
+        if list(inspect.signature(lm.layers[0].__call__).parameters)[1:] != ["mask", "cache"]:
+            raise ModelError(f"rlnn cannot give mlx-lm's {family} its sliding window; use Torch")
+        _give_windows(lm, settings)
+    if source is not None:
+        require_exportable(family, dict(tree_flatten(lm.parameters())), source)
+    _log.warning(
+        "rlnn has not compared mlx-lm's %s with transformers', and its logits may differ", family
+    )
+
+
+def _mix_in(layer: Module, mixin: type) -> None:
+    """Changes what a layer computes. Wrapping it would change the names of its weights."""
+    layer.__class__ = _mixed(mixin, type(layer))
+
+
+@cache
+def _mixed(mixin: type, base: type) -> type:
+    return type(base.__name__, (mixin, base), {})
+
+
+class _Rotary(Module):
+    def __init__(self, turn: Rotation, traditional: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._periods = 1 / mx.array(turn.frequencies, mx.float32)
+        self._magnitude, self._traditional = turn.magnitude, traditional
+
+    def __call__(self, x: mx.array, offset: mx.array | int = 0) -> mx.array:
+        turned = 2 * len(self._periods)
+        if self._magnitude != 1:
+            x = x * mx.where(mx.arange(x.shape[-1]) < turned, self._magnitude, 1).astype(x.dtype)
+        return mx.fast.rope(
+            x,
+            turned,
+            traditional=self._traditional,
+            base=None,
+            scale=1.0,
+            offset=offset,
+            freqs=self._periods,
+        )
+
+
+class _OwnMask:
+    """mlx-lm gives every layer of most families one mask, with no window."""
+
+    def __call__(self: Any, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
+        if isinstance(cache, AttentionCache):
+            mask = cache.make_mask(x.shape[1], self.gemma2, self.window)
+            if self.gemma2 and mask.ndim == 4 and self.self_attn.repeats > 1:
+                mask = mask[:, None]  # Its scores have an axis for each key's group of queries.
+        return super().__call__(x, mask, cache)  # type: ignore[misc]
+
+
+class _Differentiable:
+    """Outside training, mlx-lm's recurrence is a Metal kernel with no gradient."""
+
+    training = True
+
+
+class _TanhGated:
+    """mlx-lm takes the exact GELU where these families were trained with its approximation."""
+
+    def __call__(self: Any, x: mx.array) -> Any:
+        return self.down_proj(gelu_approx(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _TanhPlain:
+    def __call__(self: Any, x: mx.array) -> Any:
+        return self.c_proj(gelu_approx(self.c_fc(x)))
+
+
+class _ExactEmbeddingScale:
+    """mlx-lm rounds Gemma 3's √features to bfloat16 in every dtype."""
+
+    def __call__(self: Any, inputs: mx.array, cache: Any = None, given: Any = None) -> Any:
+        embedded = self.embed_tokens(inputs) if given is None else given
+        exact = self.args.hidden_size**0.5
+        if embedded.dtype == mx.float32:
+            embedded = embedded * (exact / mx.array(exact, mx.bfloat16).astype(mx.float32))
+        return super().__call__(inputs, cache, embedded)  # type: ignore[misc]
