@@ -3,17 +3,15 @@
 import inspect
 import logging
 from collections.abc import Callable
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.activations import gelu_approx
-from mlx.nn.layers.base import Module
 from mlx.nn.layers.positional_encoding import RoPE
 from mlx.utils import tree_flatten
 from mlx_lm import utils
+from mlx_lm.models.cache import make_prompt_cache
 
 from rlnn_core.errors import ModelError
 from rlnn_core.language.model.architecture import (
@@ -26,9 +24,10 @@ from rlnn_core.language.model.architecture import (
     text_settings,
 )
 from rlnn_core.language.model.folder import read_config
-from rlnn_core.language.model.rotary import Rotation, rope_parameters, rotation
-from rlnn_mlx.language.cache import AttentionCache
+from rlnn_core.language.model.rotary import rope_parameters, rotation
+from rlnn_mlx.language import mended_layers
 from rlnn_mlx.language.layout import require_exportable, with_stacked_experts
+from rlnn_mlx.language.mended_layers import mix_in
 
 CHECKED = (
     *("llama", "mistral", "smollm3", "qwen2", "qwen3", "phi3", "gpt2", "olmo2"),
@@ -68,7 +67,7 @@ def load_family(folder: Path, headless: bool) -> tuple[Any, Settings]:
         _require_usual_settings(settings)
     family, source = settings.get("model_type", ""), dict[str, mx.array]()
     has_recurrent_layers(settings)
-    given = _unstretched(settings) if checked else dict(settings)
+    given = _unstretched(settings) if checked else {"rope_scaling": None, **settings}
     given |= {"tie_word_embeddings": True} if headless else {}
 
     def classes(config: dict[str, Any]) -> tuple[type, type]:
@@ -81,6 +80,10 @@ def load_family(folder: Path, headless: bool) -> tuple[Any, Settings]:
 
     try:
         lm, _ = utils.load_model(folder, model_config=given, get_model_classes=classes)
+    except ModelError:
+        raise
+    except SystemExit as error:  # As its OLMo does.
+        raise ModelError(f"mlx-lm's {family} needs a package that is not installed") from error
     except (ValueError, TypeError, KeyError) as error:
         reason = " ".join(str(error).split())
         raise ModelError(f"mlx-lm cannot load the {family} in {folder}: {reason:.300}") from error
@@ -136,8 +139,8 @@ def _renamed(
             raise ValueError(f"tie_word_embeddings is true, but its {_HEAD} is not its embedding")
     elif family in CHECKED and not settings.get("tie_word_embeddings") and _HEAD not in weights:
         raise ValueError(f"it lacks the weight {_HEAD}")
-    joins = family in CHECKED and family != "mixtral" and family != "qwen3_next"
-    return with_stacked_experts(weights) if joins else weights
+    # mlx-lm's own class for this family would rename the rest too.
+    return with_stacked_experts(weights) if family == "qwen3_5_moe_text" else weights
 
 
 def _require_usual_settings(settings: Settings) -> None:
@@ -161,13 +164,10 @@ def _unstretched(settings: Settings) -> dict[str, Any]:
         }
     if "head_dim" not in given and "num_attention_heads" in given:
         given["head_dim"] = given["hidden_size"] // given["num_attention_heads"]
-    if "linear_attention" in (kinds := given.get("layer_types") or ()):
-        given["full_attention_interval"] = [*kinds, "full_attention"].index("full_attention") + 1
-    elif "conv" not in kinds:
+    if "conv" in (given.get("layer_types") or ()):
+        given |= {"block_ff_dim": given["intermediate_size"], "block_dim": given["hidden_size"]}
+    else:
         given |= {"layer_types": None, "sliding_window_pattern": 1}
-    if "conv" in kinds:
-        given["block_ff_dim"] = given["intermediate_size"]
-        given["block_dim"] = given["hidden_size"]
     return given
 
 
@@ -178,20 +178,24 @@ def _mend(lm: Any, settings: Settings) -> None:
         if attention is not None and isinstance(plain := attention.get("rope"), RoPE):
             rope = rope_parameters(settings, kind)
             if (rope.get("rope_type", "default"), rope["rope_theta"]) != ("default", plain.base):
-                attention.rope = _Rotary(rotation(settings, kind, plain.dims), plain.traditional)
+                attention.rope = mended_layers.Rotary(
+                    rotation(settings, kind, plain.dims), plain.traditional
+                )
         if "linear_attn" in layer:
-            _mix_in(layer.linear_attn, _Differentiable)
+            mix_in(layer.linear_attn, mended_layers.Differentiable)
         if family in ("gemma", "starcoder2") and settings["hidden_act"] == "gelu_pytorch_tanh":
-            _mix_in(layer.mlp, _TanhGated if family == "gemma" else _TanhPlain)
+            mix_in(
+                layer.mlp, mended_layers.TanhGated if family == "gemma" else mended_layers.TanhPlain
+            )
     if family == "gemma2" or any(layer_windows(settings, depth)):
         _give_windows(lm, settings)
     if family == "gemma3_text":
-        _mix_in(lm.model, _ExactEmbeddingScale)
+        mix_in(lm.model, mended_layers.ExactEmbeddingScale)
 
 
 def _give_windows(lm: Any, settings: Settings) -> None:
     for layer, window in zip(lm.layers, layer_windows(settings, len(lm.layers)), strict=True):
-        _mix_in(layer, _OwnMask)
+        mix_in(layer, mended_layers.OwnMask)
         layer.window, layer.gemma2 = window, settings["model_type"] == "gemma2"
 
 
@@ -215,83 +219,17 @@ def _vet(lm: Any, settings: Settings, source: dict[str, mx.array] | None) -> Non
     stretched = scaling.get("rope_type", scaling.get("type", "default")) != "default"
     if stretched and ropes and all(isinstance(x, RoPE) and x.scale == 1 for x in ropes):
         raise ModelError(f"mlx-lm's {family} ignores rope_scaling; use Torch")
+    if scaling.get("short_factor") != scaling.get("long_factor"):
+        raise ModelError(f"mlx-lm's {family} ignores LongRoPE's short_factor; use Torch")
     if any(layer_windows(settings, len(lm.layers))):
-        if list(inspect.signature(lm.layers[0].__call__).parameters)[1:] != ["mask", "cache"]:
-            raise ModelError(f"rlnn cannot give mlx-lm's {family} its sliding window; use Torch")
-        _give_windows(lm, settings)
+        if list(inspect.signature(lm.layers[0].__call__).parameters)[1:] == ["mask", "cache"]:
+            _give_windows(lm, settings)
+        elif not any(hasattr(x, "max_size") for x in make_prompt_cache(lm)):
+            raise ModelError(f"mlx-lm's {family} ignores its sliding window; use Torch")
     if source is not None:
         require_exportable(family, dict(tree_flatten(lm.parameters())), source)
     _log.warning(
-        "rlnn has not compared mlx-lm's %s with transformers', and its logits may differ", family
+        "rlnn has not compared mlx-lm's %s with transformers', so its logits and its export may "
+        "differ; see docs/models.md",
+        family,
     )
-
-
-def _mix_in(layer: Module, mixin: type) -> None:
-    """Changes what a layer computes. Wrapping it would change the names of its weights."""
-    layer.__class__ = _mixed(mixin, type(layer))
-
-
-@cache
-def _mixed(mixin: type, base: type) -> type:
-    return type(base.__name__, (mixin, base), {})
-
-
-class _Rotary(Module):
-    def __init__(self, turn: Rotation, traditional: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._periods = 1 / mx.array(turn.frequencies, mx.float32)
-        self._magnitude, self._traditional = turn.magnitude, traditional
-
-    def __call__(self, x: mx.array, offset: mx.array | int = 0) -> mx.array:
-        turned = 2 * len(self._periods)
-        if self._magnitude != 1:
-            x = x * mx.where(mx.arange(x.shape[-1]) < turned, self._magnitude, 1).astype(x.dtype)
-        return mx.fast.rope(
-            x,
-            turned,
-            traditional=self._traditional,
-            base=None,
-            scale=1.0,
-            offset=offset,
-            freqs=self._periods,
-        )
-
-
-class _OwnMask:
-    """mlx-lm gives every layer of most families one mask, with no window."""
-
-    def __call__(self: Any, x: mx.array, mask: Any = None, cache: Any = None) -> Any:
-        if isinstance(cache, AttentionCache):
-            mask = cache.make_mask(x.shape[1], self.gemma2, self.window)
-            if self.gemma2 and mask.ndim == 4 and self.self_attn.repeats > 1:
-                mask = mask[:, None]  # Its scores have an axis for each key's group of queries.
-        return super().__call__(x, mask, cache)  # type: ignore[misc]
-
-
-class _Differentiable:
-    """Outside training, mlx-lm's recurrence is a Metal kernel with no gradient."""
-
-    training = True
-
-
-class _TanhGated:
-    """mlx-lm takes the exact GELU where these families were trained with its approximation."""
-
-    def __call__(self: Any, x: mx.array) -> Any:
-        return self.down_proj(gelu_approx(self.gate_proj(x)) * self.up_proj(x))
-
-
-class _TanhPlain:
-    def __call__(self: Any, x: mx.array) -> Any:
-        return self.c_proj(gelu_approx(self.c_fc(x)))
-
-
-class _ExactEmbeddingScale:
-    """mlx-lm rounds Gemma 3's √features to bfloat16 in every dtype."""
-
-    def __call__(self: Any, inputs: mx.array, cache: Any = None, given: Any = None) -> Any:
-        embedded = self.embed_tokens(inputs) if given is None else given
-        exact = self.args.hidden_size**0.5
-        if embedded.dtype == mx.float32:
-            embedded = embedded * (exact / mx.array(exact, mx.bfloat16).astype(mx.float32))
-        return super().__call__(inputs, cache, embedded)  # type: ignore[misc]

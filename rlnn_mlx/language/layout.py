@@ -8,6 +8,8 @@ import mlx.core as mx
 from rlnn_core.errors import ModelError
 
 _EXPERTS = re.compile(r"(.+)\.switch_mlp\.(gate_proj|up_proj|down_proj)\.(weight|bias)")
+_LAYER = re.compile(r"\D+\.\d+\.")
+_BUFFERS = ("inv_freq", "masked_bias", ".attn.bias", ".attention.bias")
 _NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _CONVOLUTIONS = ("conv1d.weight", "conv.conv.weight")
 _WITH_ONE_ADDED = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
@@ -55,10 +57,23 @@ def require_exportable(
     """An untrained model's export must be its source, or transformers would draw weights anew."""
     if any(".switch_mlp." in name or name.endswith(".scales") for name in source):
         return  # mlx-lm wrote it, so it says nothing of transformers' arrangement.
-    for name, x in published(family, weights).items():
-        same = name in source and source[name].shape == x.shape
-        if not same or (x.ndim == 1 and not mx.array_equal(x, source[name])):
-            raise ModelError(
-                f"mlx-lm rearranges {family}'s weights, such as {name}, in a way that rlnn cannot "
-                "undo, so transformers could not read an export; use Torch"
-            )
+    stored = published(family, weights)
+    changed = [
+        name
+        for name, x in stored.items()
+        if name not in source
+        or source[name].shape != x.shape
+        or (x.ndim == 1 and not mx.array_equal(x, source[name]))
+    ]
+    # Whole layers may go, such as those that predict further tokens, but no part of one.
+    layers = {found[0] for name in stored if (found := _LAYER.match(name))}
+    changed += [
+        name
+        for name in source.keys() - stored.keys()
+        if name.startswith(tuple(layers)) and not name.endswith(_BUFFERS)
+    ]
+    if changed:
+        raise ModelError(
+            f"mlx-lm rearranges or drops {family}'s weights, such as {min(changed)}, in a way "
+            "that rlnn cannot undo, so transformers could not read an export; use Torch"
+        )

@@ -12,6 +12,8 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear, quantize
 from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm import utils
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
 
 from rlnn_core.arrays import HostArray
@@ -37,7 +39,7 @@ class MlxLmModel(Module):
         super().__init__()  # type: ignore[no-untyped-call]
         self.lm, self._folder, self.frozen_head = lm, folder, frozen_head
         self._family, self._transform = settings["model_type"], LogitTransform()
-        own = lm.make_cache() if hasattr(lm, "make_cache") else []
+        own = make_prompt_cache(lm)
         self._recurrent = frozenset(i for i, x in enumerate(own) if not hasattr(x, "keys"))
         if self._recurrent:
             require_known_recurrence(settings)
@@ -151,7 +153,10 @@ class MlxLmModel(Module):
 def load(folder: Path, options: LoadOptions, device: str) -> MlxLmModel:
     (lm, settings), lora = load_family(folder, options.headless), options.lora
     frozen = lora.rank > 0 or options.headless
-    lm.set_dtype(mx.bfloat16 if options.bfloat16 and frozen else mx.float32)
+    narrow = options.bfloat16 and frozen
+    if narrow and device == "cpu" and any(isinstance(x, SwitchLinear) for x in lm.modules()):
+        raise ModelError("on a CPU, MLX runs a mixture of experts only with dtype='float32'")
+    lm.set_dtype(mx.bfloat16 if narrow else mx.float32)
     if lora.rank:
         body = _body(lm)
         linear = {k: x for k, x in body.named_modules() if isinstance(x, Linear | QuantizedLinear)}

@@ -42,7 +42,8 @@ class TransformersModel(torch.nn.Module):
         kinds = settings["layer_types"] if has_recurrent_layers(settings) else ()
         self._recurrent = tuple(kind in RECURRENT_LAYERS for kind in kinds)
         reaches = [x for key in _REACHES if isinstance(x := settings.get(key), int) and x > 0]
-        self._reach = 0 if kinds else min(reaches, default=math.inf)
+        by_slot = kinds or settings.get("attn_config", {}).get("alibi")
+        self._reach = 0 if by_slot else min(reaches, default=math.inf)
         """The most slots among which a gap of padding changes nothing."""
         self._transform = LogitTransform()
 
@@ -145,6 +146,9 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
         lm.set_attn_implementation("eager")
     # The padding id often ends a turn too, and its embedding must train as on other backends.
     lm.get_input_embeddings().padding_idx = None
+    model = TransformersModel(lm, options.bfloat16)
+    if not options.headless:
+        model.measure_logit_transform()
     if lora.rank:
         from peft import LoraConfig, inject_adapter_in_model
 
@@ -159,13 +163,10 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
             target_modules=list(resolve_targets(lora.targets, set(kinds))),
             fan_in_fan_out=any(kinds.values()),
         )
-        lm = inject_adapter_in_model(settings, lm)
+        inject_adapter_in_model(settings, lm)
         for parameter in lm.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
-    model = TransformersModel(lm, options.bfloat16)
-    if not options.headless:
-        model.measure_logit_transform()
     return model
 
 

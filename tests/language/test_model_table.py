@@ -1,17 +1,24 @@
 """Each family on each backend gives the logits of transformers, or is refused with the reason."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-import torch
-import transformers
-from tiny_models import END, actor, grpo
+from against_transformers import (
+    PROMPTS,
+    SEQUENCES,
+    TEMPERATURE,
+    assert_scores,
+    in_transformers,
+    learner,
+)
+from tiny_models import actor
 
 from rlnn_core import LoRAConfig, ModelError, Sampling
 from rlnn_core.language.model.forward import Sequences
+from rlnn_jax.language.architecture import FAMILIES as ON_JAX
+from rlnn_mlx.language.families import CHECKED as ON_MLX
 
 BACKENDS = {"torch": "Torch", "jax": "JAX", "mlx": "MLX"}
 NO_DECODER = "own decoder computes"
@@ -46,6 +53,7 @@ TABLE = {
     "starcoder2": Row("StarCoder2", jax=NO_DECODER),
     "gpt2": Row("GPT-2", jax=NO_DECODER),
     "gpt_neox": Row("GPT-NeoX and Pythia", jax=NO_DECODER, mlx="use Torch"),
+    "mpt": Row("MPT, with ALiBi", jax=NO_DECODER, mlx="not supported"),
     "mixtral": Row("Mixtral", jax=NO_DECODER),
     "qwen2_moe": Row("Qwen2 MoE", jax=NO_DECODER),
     "qwen3_moe": Row("Qwen3 MoE, with YaRN", jax=NO_DECODER),
@@ -53,6 +61,7 @@ TABLE = {
     "qwen3_5_text": Row("Qwen3.5, with recurrent layers", jax=NO_DECODER),
     "qwen3_5": Row("Qwen3.5, beside a vision tower", jax=NO_DECODER),
     "qwen3_5_moe_text": Row("Qwen3.5 MoE", jax=NO_DECODER),
+    "qwen3_5_moe": Row("Qwen3.5 MoE, beside a vision tower", jax=NO_DECODER),
     "qwen3_next": Row("Qwen3-Next", jax=NO_DECODER),
     "lfm2": Row("LFM2, with convolutions", jax=NO_DECODER),
     "mamba": Row("Mamba", "has recurrent layers", NO_DECODER, "has recurrent layers"),
@@ -65,40 +74,6 @@ CELLS = [
     pytest.param(*cell, marks=[] if cell in QUICK else [pytest.mark.slow])
     for cell in ((family, backend) for family in TABLE for backend in BACKENDS)
 ]
-
-PROMPTS = [(1, 5), (1, 5), (1, 13, 14, 15, 9, 9, 4, 6, 3), (7,)]
-SEQUENCES = Sequences(PROMPTS, [[3, 4, 5, 9, END], [END], [8, 8, 6], [4, 7, 4, 11, 4]])
-TEMPERATURE = 0.7
-
-
-def in_transformers(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
-    )
-    assert not report["missing_keys"], "these would be drawn at random"
-    return model.eval()
-
-
-def plain_scores(model, sequences):
-    """Log-probs and entropies of each row alone, with no cache and no padding."""
-    tables = torch.zeros(2, len(sequences.prompts), sequences.width)
-    for row, (prompt, completion) in enumerate(zip(*sequences[:2], strict=True)):
-        ids = torch.tensor([[*prompt, *completion]])
-        logits = model(ids, use_cache=False).logits[0, len(prompt) - 1 : -1]
-        policy = torch.distributions.Categorical(logits=logits / TEMPERATURE)
-        tables[0, row, : len(completion)] = policy.log_prob(torch.tensor(completion))
-        tables[1, row, : len(completion)] = policy.entropy()
-    return tables
-
-
-def assert_scores(ours, model, sequences=SEQUENCES):
-    expected = plain_scores(model, sequences).detach().numpy()
-    np.testing.assert_allclose(ours, expected[: len(ours)], rtol=0, atol=1e-4)
-
-
-def learner(backend, folder, **settings):
-    settings = {"temperature": TEMPERATURE, "use_compile": backend == "jax", **settings}
-    return grpo(import_module(f"rlnn_{backend}"), str(folder), settings)
 
 
 @pytest.mark.parametrize(("family", "backend"), CELLS)
@@ -116,7 +91,7 @@ def test_a_cell(tiny, tmp_path, family, backend):
     drawn = role.replica.generate(PROMPTS, sampling, rng.random((4, 5), np.float32))
     assert_scores([drawn.log_probs], base, Sequences(PROMPTS, drawn.token_ids))
 
-    if backend != "jax":  # Where all families share one decoder, whose gradient is tested below.
+    if backend != "jax":  # Where all families share one decoder, whose gradient has its own test.
         assert agent.step()["grad_norm"] > 0
     role.set_weights(
         {k: 0.03 * rng.standard_normal(x.shape, np.float32) for k, x in agent.weights().items()}
@@ -134,3 +109,9 @@ def test_the_docs_print_this_table():
         lines.append(f"| {title} | `{family.partition('-')[0]}` | {cells} |")
     table = "\n".join(lines)
     assert f"\n\n{table}\n\n" in (Path(__file__).parents[2] / "docs/models.md").read_text(), table
+
+
+def test_each_family_that_a_backend_vouches_for_is_in_the_table():
+    for backend, families in (("jax", ON_JAX), ("mlx", ON_MLX)):
+        taken = {name for name, row in TABLE.items() if not getattr(row, backend)}
+        assert set(families) <= taken

@@ -107,7 +107,9 @@ FAMILIES |= {
     "qwen3_next": DELTA | SHARED_EXPERT,
     "lfm2": {"layer_types": ["conv", FULL], "block_auto_adjust_ff_dim": False},
     "mamba": {},
+    "mpt": {},
 }
+FAMILIES["qwen3_5_moe"] = FAMILIES["qwen3_5"] | {"text_config": DELTA | SHARED_EXPERT}
 # Prompts of unequal length. The right answer is their last digit.
 ROWS = [{"prompt": "abc"[: n % 4] * (1 + n % 3) + str(n), "answer": n % 10} for n in range(40)]
 

@@ -14,6 +14,11 @@ RECURRENT_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2")
 RECURRENT_LAYERS = ("linear_attention", "conv")
 _OTHER_STATEFUL_LAYERS = ("hybrid", "hybrid_sliding", "mamba")
 _SLIDING_THROUGHOUT = ("mistral", "mixtral", "phi3", "phimoe", "qwen3_moe", "starcoder2")
+_PERIODS = {
+    **dict.fromkeys(("gemma3_text", "cohere2"), "sliding_window_pattern"),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), "full_attention_interval"),
+}
+"""The key for how often a layer attends to every token."""
 
 
 def text_settings(folder: Path) -> dict[str, Any]:
@@ -80,8 +85,8 @@ def older_keys(settings: Settings) -> dict[str, Any]:
     if family == "gemma3_text" and "full_attention" in rope:
         keys["rope_local_base_freq"] = rope.get("sliding_attention", {}).get("rope_theta", 1e4)
         rope = dict(rope["full_attention"])
-    if family in ("gemma3_text", "cohere2") and (kinds := settings.get("layer_types")):
-        keys["sliding_window_pattern"] = [*kinds, "full_attention"].index("full_attention") + 1
+    if family in _PERIODS and (kinds := settings.get("layer_types")):
+        keys[_PERIODS[family]] = [*kinds, "full_attention"].index("full_attention") + 1
     if family == "gpt2" and "n_positions" in settings:
         keys["n_ctx"] = settings["n_positions"]
     if family == "qwen3_moe" and "num_local_experts" in settings:

@@ -88,8 +88,10 @@ def text_only_config(folder: Path) -> dict[str, Any]:
     config = read_config(folder)
     if "text_config" not in config:
         return config
-    ends = {key: x for key, x in config.items() if key == "eos_token_id" and x is not None}
-    return _with_older_keys(text_settings(folder)) | ends
+    text, kinds = _with_older_keys(text_settings(folder)), config.get("architectures") or ()
+    text["architectures"] = [kind.replace("ConditionalGeneration", "CausalLM") for kind in kinds]
+    text["eos_token_id"] = config.get("eos_token_id") or text.get("eos_token_id")
+    return text
 
 
 def write_config(config: dict[str, Any], folder: Path) -> None:

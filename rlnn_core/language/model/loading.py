@@ -72,7 +72,7 @@ def _start_adapters(runtime: Runtime, model: Module, seed: int) -> None:
 
 def _require_plain_results(runtime: Runtime, model: Module, *, loosely: bool) -> None:
     """A library has hundreds of architectures, and some keep other state or misread padding."""
-    prompts, completions = [(3, 4), (5, 6, 7, 8)], [[9, 10, 11], [12, 13, 14]]
+    prompts, completions = [(3, 4), (5, 6, 7, 8) * 3], [[9, 10, 11], [12, 13, 14]]
     transform = LogitTransform.of(model)
 
     def both(model: Module, packed: Packed, whole: Array) -> tuple[Array, Array]:
