@@ -36,7 +36,7 @@ CHECKED = (
     *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
 )
 """The families whose logits the tests compare with transformers'."""
-_USUAL = {
+_USUAL: dict[str, dict[str, tuple[object, ...]]] = {
     "gemma": {"hidden_act": ("gelu", "gelu_pytorch_tanh")},
     "gemma2": {"hidden_activation": ("gelu_pytorch_tanh",)},
     "gemma3_text": {
@@ -53,7 +53,10 @@ _USUAL = {
     "olmoe": {"clip_qkv": (None,)},
 }
 """Settings that mlx-lm does not read, with the values that it assumes."""
-_ALWAYS = {"hidden_act": ("silu",), "use_bidirectional_attention": (None, False)}
+_ALWAYS: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu",),
+    "use_bidirectional_attention": (None, False),
+}
 _UNUSED = ("vision_tower.", "multi_modal_projector.", "visual.", "mtp.")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _log = logging.getLogger("rlnn")

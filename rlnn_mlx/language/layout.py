@@ -19,7 +19,7 @@ _NORMS = ("layernorm.weight", "model.norm.weight", ".q_norm.weight", ".k_norm.we
 
 def published(family: str, weights: Mapping[str, mx.array]) -> dict[str, mx.array]:
     """Undoes mlx-lm's `sanitize`. It takes these too, as it takes the hub's."""
-    stored = {}
+    stored: dict[str, mx.array] = {}
     for name, x in weights.items():
         if found := _EXPERTS.fullmatch(name):
             block, layer, part = found.groups()

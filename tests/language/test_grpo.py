@@ -314,7 +314,7 @@ ELSEWHERE = {
     *("dtype", "lora", "seed", "eval_fraction", "prompt_column", "system_prompt"),
     *("use_chat_template", "max_prompt_length", "rewards", "reward_weights", "format_pattern"),
     *("max_new_tokens", "steps", "max_updates", "max_train_samples", "batch_size"),
-    "gradient_accumulation_steps",
+    *("gradient_accumulation_steps", "revision"),
 }
 
 

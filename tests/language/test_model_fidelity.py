@@ -203,7 +203,11 @@ def test_mlx_lm_and_rlnn_read_a_fully_trained_export(tmp_path, family, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_5"])
 def test_a_model_that_mlx_lm_quantised_exports_for_transformers(tiny, tmp_path, family):
-    mlx_lm.convert(tiny(family), str(tmp_path / "4bit"), quantize=True, dtype="float32")
+    def as_on_the_hub(settings):
+        settings.get("text_config", {})["full_attention_interval"] = 2
+
+    source = edited(tiny(family), tmp_path / "base", config=as_on_the_hub)
+    mlx_lm.convert(str(source), str(tmp_path / "4bit"), quantize=True, dtype="float32")
     agent = learner("mlx", tmp_path / "4bit").learn(1)
     agent.export(tmp_path / "model")
     assert_scores(scores(agent), in_transformers(tmp_path / "model"))
