@@ -16,7 +16,7 @@ TEMPERATURE = 0.7
 
 def in_transformers(folder):
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True
     )
     assert not report["missing_keys"], "these would be drawn at random"
     return model.eval()
