@@ -4,15 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from rlnn_core.errors import ModelError, require_extra
+from rlnn_core.errors import ConfigError, ModelError, require_extra
+from rlnn_core.language.model.architecture import older_keys, text_settings
 
 _NEEDED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 _LIMITS = ("max_position_embeddings", "n_positions")
+_TRAINED_LENGTH = "original_max_position_embeddings"
+_ONLY_WRAPPED = ("qwen3_5_text", "qwen3_5_moe_text")
+"""mlx-lm knows these only as the `text_config` of another, which transformers also reads."""
 
 
-def find_model(name: str) -> Path:
+def find_model(name: str, *, revision: str | None = None) -> Path:
     """A local folder, or else the hub's model of that name, which is downloaded once."""
-    folder = _found("model_name", name, [*_NEEDED, "model*.safetensors"])
+    folder = _found("model_name", name, [*_NEEDED, "model*.safetensors"], revision)
     read_config(folder)
     if not any(folder.glob("model*.safetensors")):
         raise ModelError(f"model_name {name!r} has no model*.safetensors; convert its weights")
@@ -23,16 +27,35 @@ def find_tokenizer(name: str) -> Path:
     return _found("tokenizer", name, _NEEDED)
 
 
-def _found(setting: str, name: str, files: list[str]) -> Path:
+def _found(setting: str, name: str, files: list[str], revision: str | None = None) -> Path:
     if (folder := Path(name).expanduser()).is_dir():
+        if revision is not None:
+            raise ConfigError(
+                f"revision={revision!r} chooses among a hub model's versions, but {setting} "
+                f"{name!r} is a local folder; leave revision out"
+            )
         return folder
     require_extra("llm", "huggingface_hub")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 
     try:
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=files, ignore_patterns=["*/*"]
+            )
+        )
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        # The hub's first line is only a status code. The reason follows it.
+        reason = error.__cause__ if isinstance(error.__cause__, GatedRepoError) else error
+        cause = " ".join(str(reason).split())
+        if isinstance(reason, GatedRepoError):
+            raise ModelError(
+                f"{setting} {name!r} is gated: ask for access on its page of the hub, and log in "
+                f"with `hf auth login` or set HF_TOKEN. The hub said: {cause}"
+            ) from error
+        if isinstance(error, RevisionNotFoundError):
+            raise ModelError(f"{setting} {name!r} has no revision {revision!r}: {cause}") from error
         raise ModelError(
             f"{setting} {name!r} is neither a folder (there is no {folder.absolute()}) nor a "
             f"model that the hub gave: {cause}"
@@ -50,21 +73,43 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """With rotary settings also under their older keys, or mlx-lm would quietly take a default."""
-    config = read_json(folder / "config.json")
-    rope = dict(config.get("rope_parameters") or {})
-    if "rope_theta" in rope:
-        config.setdefault("rope_theta", rope.pop("rope_theta"))
-        if rope.get("rope_type", "default") != "default":
-            config.setdefault("rope_scaling", rope)
-    return config
+    """With some settings also under their older keys, for mlx-lm."""
+    return _with_older_keys(read_json(folder / "config.json"))
+
+
+def _with_older_keys(config: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(text := config.get("text_config"), dict):
+        return config | {"text_config": _with_older_keys(text)}
+    return config | {key: x for key, x in older_keys(config).items() if config.get(key) is None}
+
+
+def text_only_config(folder: Path) -> dict[str, Any]:
+    """For an export without a vision tower, whose weights transformers would draw at random."""
+    config = read_config(folder)
+    if "text_config" not in config:
+        return config
+    text, kinds = _with_older_keys(text_settings(folder)), config.get("architectures") or ()
+    text["architectures"] = [kind.replace("ConditionalGeneration", "CausalLM") for kind in kinds]
+    text["eos_token_id"] = config.get("eos_token_id") or text.get("eos_token_id")
+    return text
 
 
 def write_config(config: dict[str, Any], folder: Path) -> None:
     """For weights that are saved whole, in float32."""
+    plain = _in_float32(config)
+    if (family := plain.get("model_type")) in _ONLY_WRAPPED:
+        outer = ("architectures", "dtype", "eos_token_id", "tie_word_embeddings")
+        shared = {key: plain[key] for key in outer if plain.get(key) is not None}
+        plain = {"model_type": family.removesuffix("_text"), **shared, "text_config": plain}
+    (folder / "config.json").write_text(json.dumps(plain, indent=2))
+
+
+def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
     dropped = ("quantization", "quantization_config", "torch_dtype")
     plain = {key: value for key, value in config.items() if key not in dropped}
-    (folder / "config.json").write_text(json.dumps({**plain, "dtype": "float32"}, indent=2))
+    if isinstance(text := plain.get("text_config"), dict):
+        plain["text_config"] = _in_float32(text)
+    return plain | {"dtype": "float32"}
 
 
 def is_quantized(config: dict[str, Any]) -> bool:
@@ -72,6 +117,10 @@ def is_quantized(config: dict[str, Any]) -> bool:
 
 
 def longest_sequence(config: dict[str, Any]) -> int | None:
-    """A sliding window counts as a limit, since a shared prompt's padding would move it."""
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    return min(filter(None, [window, *(config.get(key) for key in _LIMITS)]), default=None)
+    """LongRoPE counts as a limit: past it transformers turns every token of a batch otherwise."""
+    config = config.get("text_config") or config
+    limits = [config.get(key) for key in _LIMITS]
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if "long_factor" in rope:
+        limits.append(config.get(_TRAINED_LENGTH) or rope.get(_TRAINED_LENGTH))
+    return min(filter(None, limits), default=None)
