@@ -43,4 +43,5 @@ class GRPOConfig(LanguageConfig):
     entropy_filter: EntropyFilterConfig = field(default_factory=EntropyFilterConfig)
     """Limits the policy gradient to the most uncertain tokens."""
     quantize_for_rollouts: bool = True
-    """Whether MLX samples from a 4-bit copy of the model. Other backends never do."""
+    """Whether MLX samples from a 4-bit copy of the model. Other backends never do, and the
+    reference is never quantised."""

@@ -28,7 +28,8 @@ class LoRAConfig(Settings):
     alpha: float = within(16.0, POSITIVE)
     """Each adapter adds alpha / rank · B · A."""
     targets: tuple[str, ...] = _PROJECTIONS
-    """The linear layers to adapt, by the last part of their names."""
+    """The linear layers to adapt, by the last part of their names. The default names Llama's, and
+    in a family with others it means every linear layer but the head and the routers."""
 
 
 @lists_settings
@@ -42,7 +43,8 @@ class LanguageConfig(RunConfig):
     model_name: str = "Qwen/Qwen2.5-1.5B-Instruct"
     """A Hugging Face name, or a model's folder."""
     revision: str | None = None
-    """The branch, tag or commit of `model_name` on the hub. None is its main branch."""
+    """The branch, tag or commit of `model_name` on the hub. None is its main branch. A local
+    folder has none."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of frozen weights and products. `auto` is float32 on a CPU. Trained weights stay
     float32."""
@@ -63,7 +65,8 @@ class LanguageConfig(RunConfig):
     """The share of the distinct prompts that is held out if there is no `eval_data`, and the data
     set has no split for evaluation."""
     prompt_column: str | None = None
-    """The data's column of prompts, or several as `body+question`. None looks for the usual names."""
+    """The data's column of prompts, or several as `body+question`. None looks for the usual
+    names."""
     answer_column: str | None = None
     """The data's column of answers. None looks for the usual names."""
     system_prompt: str | None = None

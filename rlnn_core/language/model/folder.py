@@ -14,12 +14,12 @@ _ONLY_WRAPPED = ("qwen3_5_text", "qwen3_5_moe_text")
 """mlx-lm knows these only as the `text_config` of another, which transformers also reads."""
 
 
-def find_model(name: str, *, revision: str | None = None) -> Path:
+def find_model(name: str, *, revision: str | None = None, setting: str = "model_name") -> Path:
     """A local folder, or else the hub's model of that name, which is downloaded once."""
-    folder = _found("model_name", name, [*_NEEDED, "model*.safetensors"], revision)
+    folder = _found(setting, name, [*_NEEDED, "model*.safetensors"], revision)
     read_config(folder)
     if not any(folder.glob("model*.safetensors")):
-        raise ModelError(f"model_name {name!r} has no model*.safetensors; convert its weights")
+        raise ModelError(f"{setting} {name!r} has no model*.safetensors; convert its weights")
     return folder.absolute()
 
 

@@ -67,7 +67,7 @@ class RewardModel:
     """A Hugging Face sequence classifier with one label, read at the last token that is not PAD."""
 
     def __init__(self, runtime: Runtime, config: LanguageConfig) -> None:
-        folder = find_model(str(config.reward_model))
+        folder = find_model(str(config.reward_model), setting="reward_model")
         self._runtime, self._weight = runtime, _score_weight(folder)
         self._tokenizer = HubTokenizer(folder, replace(config, use_chat_template=True))
         stored = read_config(folder)
