@@ -1,14 +1,13 @@
 """From prompts to the tokens that a model reads."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import ConfigError, DataError
 from rlnn_core.language.chat.template import is_begun
 from rlnn_core.language.cutting import shortened
-from rlnn_core.language.data.examples import Example, report
+from rlnn_core.language.data.examples import Example, Prompt, report
 from rlnn_core.language.data.messages import text_of
 from rlnn_core.language.model.tokenizer import HubTokenizer
 from rlnn_core.language.protocols import Tokenizer
@@ -50,7 +49,9 @@ def _tokens(
 ) -> tuple[tuple[int, ...], list[str]]:
     prompt, row, limit = example.prompt, example.template_arguments, config.max_prompt_length
     hub = tokenizer if isinstance(tokenizer, HubTokenizer) else None
-    encode = partial(hub.encode, **row) if hub else tokenizer.encode
+    encode: Callable[[Prompt], list[int]] = (
+        (lambda each: hub.encode(each, **row)) if hub else tokenizer.encode
+    )
     try:
         ids: list[int] | None = encode(prompt)
         remarks = hub.remarks(prompt, **row) if hub else _not_passed(example, config)

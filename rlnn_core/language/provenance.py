@@ -15,6 +15,7 @@ from rlnn_core.language.rewards.choice import first_release_choice
 from rlnn_core.storage.files import Location, crc32_of
 
 _INCIDENTAL = ("_name_or_path", "transformers_version", "use_cache")
+_CHOSEN_FROM = ("math", "numeric", "exact_match")
 _log = logging.getLogger("rlnn")
 
 
@@ -60,7 +61,8 @@ def reward_before(about: Mapping[str, Any], task: Task) -> str | None:
     before = (
         about["judge"] if "judge" in about else first_release_choice(task.train + task.held_out)
     )
-    return None if before == task.rewards.automatic else before
+    # Only a built-in name, since no signature covers a checkpoint.
+    return before if before in _CHOSEN_FROM and before != task.rewards.automatic else None
 
 
 def holding_out(task: Task, digests: Collection[str]) -> Task:

@@ -42,13 +42,13 @@ class Reference(NamedTuple):
             found += [spec.origin] if spec.origin else search
         return list(map(Path, found))
 
-    def is_installed(self) -> bool:
-        homes = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
-        return self.source.partition(".")[0] in sys.stdlib_module_names or any(
-            {"site-packages", "dist-packages"} & set(place.resolve().parts)
-            or any(lies_in(place, home) for home in homes)
-            for place in self.places()
+    def is_at(self, file: str) -> bool:
+        """Whether it names that file, and that is no part of an installed package."""
+        path = Path(file).resolve()
+        is_installed = {"site-packages", "dist-packages"} & set(path.parts) or lies_in(
+            path, Path(sysconfig.get_path("stdlib"))
         )
+        return not is_installed and path in [place.resolve() for place in self.places()]
 
 
 def references(settings: Settings) -> Iterator[Reference]:

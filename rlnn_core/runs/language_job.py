@@ -67,6 +67,7 @@ class LanguageJob(Job[LanguageConfig, _Learner]):
 
     def begin(self, learner: _Learner) -> None:
         self._batch_steps = (learner.batch_steps, learner.batch_steps)
+        print(f"Rewards: {', '.join(self._read.rewards.names)}", file=TERMINAL.out)
 
     def score(self, learner: _Learner) -> float:
         return learner.evaluate()

@@ -60,7 +60,7 @@ def admit(folder: RunFolder, config: RunConfig, *, training: bool) -> bool:
             raise _refusal(folder, f"{each.text} would run code that lies inside it", each.setting)
     for each in named:
         _log.warning("%s is not signed as yours, and its %s imports %s", folder.path, *each)
-        if each.setting == "rewards" and each.is_installed() and not _is_a_reward(each):
+        if each.setting == "rewards" and not _is_a_reward(each):
             reason = f"{each.text} is no reward function, and would be called with the data"
             raise _refusal(folder, reason, each.setting)
     return False
@@ -85,7 +85,11 @@ def _is_a_reward(reference: Reference) -> bool:
     """Columns are passed by name, so a stranger's data would give `subprocess:run` its `args`."""
     function = find_function(*reference)
     with suppress(ValueError):
-        return bool(_GIVEN_TO_REWARDS & inspect.signature(function).parameters.keys())
+        parameters = inspect.signature(function).parameters
+        takes_no_column = all(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        # One that only takes **kwargs may pass them on, so it must be written where it is named.
+        is_own = inspect.isfunction(function) and reference.is_at(function.__code__.co_filename)
+        return bool(_GIVEN_TO_REWARDS & parameters.keys()) or (takes_no_column and is_own)
     return False
 
 

@@ -43,6 +43,7 @@ def test_a_file_of_mixed_answers_loads_and_equal_spellings_match():
     [
         (["4", "1,000", "-2.5", "So 3.\n#### 3"], "numeric", "numeric"),
         (["4", "11", "1/2"], "math", "numeric"),
+        (["g1f3", "e2e4", "C6H12O6"], "exact_match", "exact_match"),
         (["x^2", r"\frac{1}{2}", r"\text{east}"], "math", "exact_match"),
         (["Paris", "Apollo 11", "1945"], "exact_match", "exact_match"),
         (["A", "C"], "exact_match", "exact_match"),
@@ -56,6 +57,8 @@ def test_the_answers_choose_the_reward(answers, now, at_first):
 
 
 SAY_FIVE = [
+    *("He makes $5/h.", "So the answer is *5*.", "The answer is __5__.", "**Answer:**\n> 5"),
+    *("So we get \\boxed{6}.\n\nThe answer is \\boxed{5}", "2 + 3 = 4 + 1\n5", r"\boxed{a+b=5}"),
     *(r"\boxed{\textbf{(B) } 5}", r"\boxed{\text{The answer is } 5}", r"\boxed{5\text{ 个}}"),
     *(r"\boxed{5^{\text{th}}}", r"\boxed{\color{red}{5}}", "5 kg of CO2", "5. That is all."),
     *("5", "It is **5**.", "So the answer is $5$.", r"We get \(x = 5\).", "5.00", "答案是5。"),
@@ -74,6 +77,7 @@ SAY_FIVE = [
     *("Maybe 6</think>5", "<reasoning>6</reasoning><answer>It is 5 eggs</answer> of 9"),
 ]
 DO_NOT_SAY_FIVE = [
+    *("<answer>3\n4\n5</answer>", "<answer>3 | 4 | 5</answer>", r"\boxed{x=3=4=5}", "It is 5/x"),
     *(r"\boxed{n=3 \quad n=5}", r"\boxed{n=3 \\ n=5}", r"\boxed{5\text{k}}", r"\boxed{5\text{万}}"),
     *("", "3 or 5", "3 eggs or 5 eggs", "It is 3, or maybe 5.", "3, 4, 5", "1 2 3 4 5", "3-5"),
     *("between 3 and 5", "x = 3 or x = 5", "$3$ or $5$", "It is not 5.", "It isn't $5$", "x > 5"),
@@ -114,6 +118,14 @@ def test_thinking_that_the_template_opened_is_no_answer(reward):
 
 MATRIX = r"\begin{pmatrix} 1/2 \\ -3 \end{pmatrix}"
 EQUAL = [
+    (r"\frac{2}{3} \approx 0.667", r"\frac23"),
+    ("-x + 2y = 0", "x - 2y = 0"),
+    (r"\frac{1}{3}\pi r^2 h", r"\frac{\pi r^2 h}{3}"),
+    (r"\frac{\sqrt{3}}{4} s^2", r"\frac{\sqrt{3}s^2}{4}"),
+    ("1 + 2 m", "2m+1"),
+    (r"2\sqrt{3} m", r"\sqrt{12}"),
+    (r"0.1\overline{6}", r"\frac16"),
+    (r"\sin 30^\circ", r"\frac12"),
     (r"\emptyset", r"\varnothing"),
     *(("(12, 102)", "(12,102)"), (r"0.5}$ or $\boxed{\frac12", "1/2")),
     *((r"\sqrt{12}", r"2\sqrt3"), ("2√3", r"2\sqrt{3}"), ("2*sqrt(3)", r"2\sqrt{3}")),
@@ -142,6 +154,15 @@ EQUAL = [
     *((r"\{2, 1\}", r"\{1,2\}"), ("ba", "ab"), (r"(-∞, 0) ∪ (1, ∞)", r"(-\infty,0)\cup(1,\infty)")),
 ]
 UNEQUAL = [
+    *((guess, "5x - 7y + 11z + 4 = 0") for guess in ("x+y+z=0", "x=0", "0")),
+    ("x^2+y^2=1", "x^2-y^2=1"),
+    ("2x=5", "x=5"),
+    ("f3g1", "g1f3"),
+    ("C6H6O12", "C6H12O6"),
+    (r"\frac{1}{3} \pi r^2 h", r"\frac{1}{3} \pi r^2"),
+    ("x^2 + 3 m", "x^2+3"),
+    (r"\text{no}", r"\text{on}"),
+    (r"\frac{1}{2004!}", r"\frac{1}{2006!}"),
     ("12102", "(12,102)"),
     *(("3", r"2\sqrt3"), ("3.46", r"2\sqrt{3}"), ("0.33", r"\frac13"), ("(5,2)", "(2,5)")),
     *(("[3,4]", "(3,4]"), ("1", "1,-2"), ("1,-2,3", "1,-2"), ("52_9", "52_8"), ("2c", "2d")),

@@ -10,6 +10,7 @@ import pytest
 from small_runs import dqn, edit_config, grpo
 
 from rlnn_core.cli.main import main
+from rlnn_core.storage.checkpoint import open_checkpoint, write_checkpoint
 
 MARKING = "open({mark!r}, 'w').close()\ndef fn(*arguments): pass\n"
 
@@ -86,8 +87,15 @@ def test_an_unsigned_folder_names_each_import_first_and_stays_unsigned(capsys):
 
 def test_installed_code_is_not_called_with_a_strangers_arguments(tiny, capsys):
     assert grpo(tiny()) == 0
+    Path("mine.py").write_text(
+        "from subprocess import run\ndef fn(**given): return [0] * len(given['prompts'])"
+    )
+    edit_config(rewards=["mine.py:fn"])
+    assert main(["eval", "run"]) == 0
     for changes in (
         {"rewards": ["subprocess:run"]},
+        {"rewards": ["rlnn_core.cli.audit:subprocess.Popen"]},
+        {"rewards": ["mine.py:run"]},
         {"rewards": ["numeric"], "executor": "ray", "ray_address": "a-mock-that-is-never-read"},
     ):
         edit_config(**changes)
@@ -95,6 +103,14 @@ def test_installed_code_is_not_called_with_a_strangers_arguments(tiny, capsys):
             patch.setattr("rlnn_core.runs.run._job", lambda *_: pytest.fail("it was admitted"))
             assert main(["resume", "run"]) == 2
         assert "--trust-code" in capsys.readouterr().err
+
+
+def test_a_checkpoint_cannot_name_code(tiny, mark):
+    assert grpo(tiny(), "rewards=[]") == 0
+    plant("run/theirs.py", mark)
+    saved = open_checkpoint("run/checkpoint-2")
+    write_checkpoint(saved.folder, {**saved.about, "judge": "run/theirs.py:fn"}, saved.state())
+    assert (main(["eval", "run"]), mark.exists()) == (0, False)
 
 
 def test_a_run_needs_no_home(monkeypatch):

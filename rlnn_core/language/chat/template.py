@@ -89,7 +89,7 @@ class ChatTemplate:
         if role not in self._forms:
             parts = [{"type": "text", "text": f"{PROBE}{n}"} for n in range(2)]
             as_text, as_parts = (self._with(role, content) for content in (PROBE, parts))
-            takes_parts = bool(as_parts) and as_parts.count(PROBE) == 2
+            takes_parts = (as_parts or "").count(PROBE) == 2
             takes_parts &= not re.search(rf"""["']text["']: ?["']{PROBE}""", as_parts or "")
             # A template that refuses the probe will refuse a real chat aloud, if it must.
             self._forms[role] = _Forms(
@@ -103,7 +103,7 @@ class ChatTemplate:
         user, assistant = ({**x, "content": plain} for x in (_USER, _ASSISTANT))
         message = {"role": role, "content": content}
         call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
-        chats = {
+        chats: dict[str, list[Message]] = {
             "user": [message],
             "assistant": [user, message, user],
             "tool": [

@@ -20,6 +20,8 @@ _HEADING = re.compile(
     r"|(?:#{1,6} \d+|(?<=\n)\d+|1)[.)] (?=\S))",
     re.MULTILINE,
 )
+_EMPHASIS = re.compile(r"(?<![\w)}*])(\*|__?)(?=[^\s*_])([^*_\n]{1,60})(?<=\S)\1(?![\w(*])")
+_CONCLUSION = re.compile(r"(?i)\W*[.\n]\W*the answer is\W*")
 _CLUTTER = re.compile(
     r"</?\w+>|<\|\w+\|>|(?:(?<=\d m)|(?<=\dm)|(?<=[ckm]m|ft|in|yd|mi)|(?<=/s)"
     r"|(?<=units|eters|etres|nches)|(?<=feet))(?:\^\{?[23]\}?|[²³])"
@@ -33,7 +35,7 @@ _BEFORE_A_PIECE = re.compile(
     rf" ?[{notation.CURRENCY}]?$"
 )
 _AFTER_A_PIECE = re.compile(
-    rf" ?(?:(?:{_OPERATOR}) ?[(\\]|[-+*/] ?[a-z]\b|[\^²³π√]|\\(?:pi|sqrt|frac)|\}}\{{"
+    rf" ?(?:(?:{_OPERATOR}) ?[(\\]|[-+*] ?[a-z]\b|/ ?(?![hsd]\b)[a-z]\b|[\^²³π√]|\\(?:pi|sqrt|frac)|\}}\{{"
     r"|(?:pi|squared|cubed|factorial|or (?:more|less|fewer)|and a half|is (?:wrong|incorrect"
     r"|not (?:right|correct|the answer)))\b)|[xyzinkKM]\b"
 )
@@ -41,7 +43,7 @@ _BETWEEN_GUESSES = re.compile(
     r"(?P<unit> ?[^\W\d]+|%)??[,.?]? ?(?:(?:or|maybe|perhaps|possibly),? )+(?:it is |\w ?= ?)?\W?",
     re.IGNORECASE,
 )
-_BETWEEN_MEMBERS = re.compile(r" ?(?:[,;]|,? and|(?=.)) ?(?:\w ?= ?)?| ")
+_BETWEEN_MEMBERS = re.compile(r" ?(?:[,;|]|,? and|(?=.)) ?(?:\w ?= ?)?| ")
 _MOST_MEMBERS = 50
 _INTEGER = re.compile(r"[-+]?\d{1,1000}")
 
@@ -96,8 +98,9 @@ def stated_number(answer: Final) -> Fraction | None:
 
 
 def prose(text: str) -> str:
-    """The end of a reply, without headings, the numbers of steps, and GSM8K's <<sums>>."""
-    return re.sub("<<[^<>]*>>", "", _HEADING.sub("", text[-2 * LONGEST :]))
+    """The end of a reply, without Markdown, the numbers of steps, and GSM8K's <<sums>>."""
+    text = re.sub("<<[^<>]*>>", "", _HEADING.sub("", text[-2 * LONGEST :]))
+    return _EMPHASIS.sub(r"\2", re.sub("(?m)^> ", "", text))
 
 
 def without_lead_in(opening: str) -> str:
@@ -121,7 +124,7 @@ def same_text(reply: str, answer: str) -> bool:
 
 def _joins(between: str) -> bool:
     """Whether two answers with this text between them are members of one list."""
-    return len(between) < 60 and not _JOINING.sub("", between)
+    return len(between) < 60 and not (_JOINING.sub("", between) or _CONCLUSION.fullmatch(between))
 
 
 def _are_guesses(first: re.Match[str], second: re.Match[str]) -> bool:
@@ -132,6 +135,8 @@ def _are_guesses(first: re.Match[str], second: re.Match[str]) -> bool:
         # "120 minutes, or 2 hours" says one thing twice.
         restates = found["unit"] and re.match(r" ?[^\W\d]", after)
         return not restates or after.strip().startswith(found["unit"].strip().rstrip("s"))
+    if between.strip(" ") == "\n":  # A column of numbers, unless the first ends some working.
+        return not first.string[: first.start()].rpartition("\n")[2].strip()
     # "In 2020, 18 people came" is no list.
     return bool(_BETWEEN_MEMBERS.fullmatch(between)) and not (
         between == ", " and re.match(r" [^\W\d]", after)

@@ -1,5 +1,6 @@
 """Which reward suits a task's answers, where none is set."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from rlnn_core.language.rewards.equivalence import is_maths
 
 # Loosely, so that a number with a decimal comma is refused, and not read as a list.
 _DECIMAL = re.compile(r"[-−+$€£ ]*[.,]?\d(?:[.,' ]?\d)*(?:[eE][-+]?\d+)?[%$€£. ]*")
+_LIST = re.compile(r"[^,(\[]+(?:,[^,]+)+")
+_log = logging.getLogger("rlnn")
 
 
 def suited_to(examples: Sequence[Example]) -> str:
@@ -19,7 +22,14 @@ def suited_to(examples: Sequence[Example]) -> str:
     if all(_DECIMAL.fullmatch(answer) for answer in given):
         return "numeric"
     formulas = sum(count for answer, count in given.items() if is_maths(answer))
-    return "math" if 2 * formulas >= given.total() else "exact_match"
+    if 2 * formulas < given.total():
+        return "exact_match"
+    if 2 * sum(count for answer, count in given.items() if _LIST.fullmatch(answer)) > given.total():
+        _log.warning(
+            "most answers are lists, which the math reward takes in any order; "
+            "if the order counts, set rewards=exact_match"
+        )
+    return "math"
 
 
 def first_release_choice(examples: Sequence[Example]) -> str:

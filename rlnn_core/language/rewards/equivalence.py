@@ -18,7 +18,13 @@ _LEAD_IN = re.compile(
 _NEGATION = re.compile(r"(?:\bnot|n't|\bthan)(?: be| equal| equal to)?\s*$")
 _IN_A_BASE = re.compile(r"\(?([0-9A-F]+)\)?_\{? ?(\d+)\}?")
 # Dates, times, ranges and versions are no arithmetic: 2020-01-05 is not 2020-02-04.
-_CODE = re.compile(r"\d+(?:-\d+)+|\d+(?:[/.:]\d+){2,}|\d\d?:\d\d(?: ?[apAP]\.?[mM]\.?)?")
+# Nor is a chess move or a molecule, with its digit after a letter, a product.
+_CODE = re.compile(
+    r"\d+(?:-\d+)+|\d+(?:[/.:]\d+){2,}|\d\d?:\d\d(?: ?[apAP]\.?[mM]\.?)?"
+    rf"|(?!.*(?:{_FUNCTIONS}))(?=.*[A-Za-z]\d)[A-Za-z\d]+"
+)
+_NAME = re.compile(r"[^\d+*/^-]+(?:_\{?\w+\}?|\(-?[\w.]+\))? ?")
+_ROUGHLY = re.compile(r"\\approx|≈")
 _AS_LATEX = (
     (r"√ ?(\d+|\w)", r"\\sqrt{\1}"),
     (r"√", "sqrt"),
@@ -62,10 +68,19 @@ def _same(given: str, right: str) -> bool:
     if not given or max(len(given), len(right)) > LONGEST:
         return bool(given) and given == right
     ours, theirs = notation.tidied(given), notation.tidied(right)
+    if notation.contradicts_itself(ours):
+        return False
+    exact, *rounded = _ROUGHLY.split(given, maxsplit=1)
+    if rounded and _same(exact.strip(), right):
+        return True
     values = notation.sole_number(given), notation.sole_number(right)
-    if values[0] is not None and values[1] is not None:
+    # The right side of x + y = 0 says little of it, but a + b = 5 does answer "5".
+    are_equations = _is_equation(theirs) or ("=" in theirs and _is_equation(ours))
+    if values[0] is not None and values[1] is not None and not are_equations:
         return _same_value(ours, values[0], theirs, values[1])
-    if _is_text(theirs):
+    if _is_equation(theirs) and "=" not in ours:
+        return False
+    if _is_text(theirs) or (theirs.isalpha() and notation.is_upright(right)):
         return _same_words(given, right)
     if _squeezed(ours) == _squeezed(theirs):
         return True
@@ -77,7 +92,30 @@ def _same(given: str, right: str) -> bool:
         return bases[0].groups() == bases[1].groups()
     if bases[0] or bases[1]:
         return (bases[0][1] if bases[0] else ours) == (bases[1][1] if bases[1] else theirs)
+    ours, theirs = _without_unit(given, theirs), _without_unit(right, ours)
     return verified(_latex(ours), _latex(theirs))
+
+
+def _is_equation(tidy: str) -> bool:
+    """One with a formula in some variable on its left, and not just a name."""
+    left, equals, _ = tidy.partition("=")
+    is_one = equals and not re.search(r"[,;<>≤≥]|\\[lg]e", tidy)
+    return bool(is_one and _variables(left) and not _NAME.fullmatch(left))
+
+
+def _variables(tidy: str) -> set[str]:
+    return set(re.findall("[a-zA-Z]", _NO_WORDS.sub(" ", tidy)))
+
+
+def _without_unit(spelt: str, other: str) -> str:
+    """A last letter is a variable if others precede it, or if the other answer has it too."""
+    tidy = notation.tidied(spelt)
+    rest = notation.without_unit(tidy)
+    letters = re.findall("[a-zA-Z]", tidy[len(rest) :])
+    if len(letters) != 1 or notation.is_upright(spelt):
+        return rest
+    in_both = letters[0] in _variables(notation.without_unit(other))
+    return tidy if _variables(rest) or in_both else rest
 
 
 def _same_value(ours: str, value: Fraction, theirs: str, right: Fraction) -> bool:
@@ -153,7 +191,7 @@ def _squeezed(text: str) -> str:
 
 
 def _latex(tidy: str) -> str:
-    text = notation.without_unit(tidy).lstrip(notation.CURRENCY)
+    text = tidy.rstrip(". ").lstrip(notation.CURRENCY)
     for pattern, replacement in _AS_LATEX:
         text = re.sub(pattern, replacement, text)
     return text.strip()

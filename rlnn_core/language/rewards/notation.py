@@ -37,6 +37,8 @@ _UNIT = re.compile(
 )
 _FONT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it|sf)|mbox|boldsymbol|bm|emph|underline)"
 _VULGAR = {"½": "1/2", "⅓": "1/3", "⅔": "2/3", "¼": "1/4", "¾": "3/4", "⅛": "1/8"}
+_TRIGONOMETRY = r"((?:sin|cos|tan|cot|sec|csc)(?:\^\d)?) ?"
+_REPEATING = re.compile(r"(?<![\d.])(\d{0,20})\.(\d{0,20})\\(?:overline|bar) ?\{(\d{1,20})\}")
 # Each leaves LaTeX that means the same, in order.
 _TIDYING = (
     (r"[−–‒﹣－]|(?<!\w)—(?=\d)", "-"),
@@ -44,6 +46,7 @@ _TIDYING = (
     (r"(?<=\d)(?:\\,|[\u2009\u202f])(?=\d{3}(?!\d))|\{,\}", ","),
     (r"(?<!\\)\\[ ,;:]|\\q?quad|(?<=\S)~|[^\S\n]", " "),
     (r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree", "°"),
+    (rf"{_TRIGONOMETRY}(?:\(([\d.]+)°\)|([\d.]+)°)", r"\1(\2\3\\pi/180)"),
     (r"(?<!\\)\\[()\[\]]|(?<!\w)\*\*|\*\*(?![\w(])|`", ""),
     (r"\\[dtc]frac", r"\\frac"),
     (r"\\frac ?(\d) ?", r"\\frac{\1}"),
@@ -85,7 +88,7 @@ LONGEST = 1000
 
 def tidied(text: str) -> str:
     """Without fonts, spacing, dollar signs and the delimiters of mathematics."""
-    return _rewritten(text, _TIDYING).strip()
+    return _rewritten(_REPEATING.sub(_as_fraction, text), _TIDYING).strip()
 
 
 def flattened(text: str) -> str:
@@ -101,6 +104,8 @@ def sole_number(text: str) -> Fraction | None:
     """The value of text that is one number, but for a name, a currency, a unit or a percent."""
     if len(text) > LONGEST or _ALTERNATIVES.search(text := tidied(text)):
         return None
+    if contradicts_itself(text):
+        return None
     if named := _NAMED.match(text) or _LABEL.match(text):
         text = text[named.end() :].strip()
     text = without_unit(flattened(text)).lstrip(f"{CURRENCY}+ ").rstrip(f"{CURRENCY}%°. ")
@@ -112,6 +117,12 @@ def sole_number(text: str) -> Fraction | None:
     return None if found is None else value_of(found)
 
 
+def contradicts_itself(tidy: str) -> bool:
+    """Such as x = 3 = 5. Decimals may have been rounded, so only whole numbers count."""
+    sides = (side.strip() for side in tidy.split("="))
+    return len({side for side in sides if re.fullmatch(r"-?(?:0|[1-9]\d*)", side)}) > 1
+
+
 def value_of(found: re.Match[str]) -> Fraction | None:
     if len(found[0]) > LONGEST:
         return None
@@ -120,6 +131,18 @@ def value_of(found: re.Match[str]) -> Fraction | None:
     for scale in re.findall(_SCALE, found["scales"].lower()):
         size *= _SCALES[scale]
     return -size if found["sign"] else size
+
+
+def is_upright(text: str) -> bool:
+    """Whether any of it is set as text, and so is not made of variables."""
+    return bool(re.search(_FONT, text))
+
+
+def _as_fraction(repeating: re.Match[str]) -> str:
+    whole, fixed, period = repeating.groups()
+    value = Fraction(f"0{whole}.{fixed}0")
+    value += Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(fixed))
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _rewritten(text: str, rules: tuple[tuple[str, str], ...]) -> str:

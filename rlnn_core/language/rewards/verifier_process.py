@@ -75,8 +75,10 @@ def _equal(given: str, right: str) -> bool:
         return False
     # math-verify rounds to six places, where all small numbers are equal.
     if all(getattr(x, "is_number", False) and x.is_finite for x in (ours, theirs)):
+        # A formula that is 0 evaluates to some tiny number.
+        floor = 1e-100 if ours == 0 or theirs == 0 else 0
         ours, theirs = ours.doit().evalf(30), theirs.doit().evalf(30)
-        return bool(abs(ours - theirs) <= _RELATIVE_TOLERANCE * abs(theirs) + 1e-100)
+        return bool(abs(ours - theirs) <= _RELATIVE_TOLERANCE * abs(theirs) + floor)
     return True
 
 
