@@ -86,10 +86,10 @@ def _is_a_reward(reference: Reference) -> bool:
     function = find_function(*reference)
     with suppress(ValueError):
         parameters = inspect.signature(function).parameters
-        takes_no_column = all(x.kind is x.VAR_KEYWORD for x in parameters.values())
-        # One that only takes **kwargs may pass them on, so it must be written where it is named.
+        takes_all = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
+        # `subprocess.run` takes **kwargs too, so this one must be written where it is named.
         is_own = inspect.isfunction(function) and reference.is_at(function.__code__.co_filename)
-        return bool(_GIVEN_TO_REWARDS & parameters.keys()) or (takes_no_column and is_own)
+        return bool(_GIVEN_TO_REWARDS & parameters.keys()) or (takes_all and is_own)
     return False
 
 

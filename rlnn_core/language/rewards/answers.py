@@ -35,7 +35,8 @@ _BEFORE_A_PIECE = re.compile(
     rf" ?[{notation.CURRENCY}]?$"
 )
 _AFTER_A_PIECE = re.compile(
-    rf" ?(?:(?:{_OPERATOR}) ?[(\\]|[-+*] ?[a-z]\b|/ ?(?![hsd]\b)[a-z]\b|[\^²³π√]|\\(?:pi|sqrt|frac)|\}}\{{"
+    rf" ?(?:(?:{_OPERATOR}) ?[(\\]|[-+*] ?[a-z]\b|/ ?(?![hsd]\b)[a-z]\b"
+    r"|[\^²³π√]|\\(?:pi|sqrt|frac)|\}\{"
     r"|(?:pi|squared|cubed|factorial|or (?:more|less|fewer)|and a half|is (?:wrong|incorrect"
     r"|not (?:right|correct|the answer)))\b)|[xyzinkKM]\b"
 )

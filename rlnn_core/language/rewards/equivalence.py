@@ -47,6 +47,8 @@ def same_maths(reply: str, answer: str) -> bool:
         return _same(formula, right)
     number = answers.stated_number(given)
     ending = _LEAD_IN.split(text.strip().rpartition("\n")[2])[-1].strip(" .!*")
+    if number is None and notation.NUMBER.fullmatch(ending):  # It ends a column of guesses.
+        return False
     is_bare = is_maths(ending) or _is_text(notation.tidied(right[:LONGEST]))
     if number is None or notation.sole_number(right) is None:
         return _same(ending, right) if is_bare else number is not None and _same(str(number), right)
