@@ -29,6 +29,7 @@ def test_the_vectorised_estimators_raise_when_gamma_or_lambda_is_0():
 
 
 @confirms("ClipPPOLoss", "NaN or inf for a clip_eps of 1 or more")
+@confirms("ClipPPOLoss", "the gradient for log_probs is wrong")
 def test_a_clip_above_1_is_refused_as_a_pair_and_gives_nan_as_a_number():
     network = TensorDictModule(torch.nn.Linear(1, 2), ["observation"], ["logits"])
     actor = ProbabilisticActor(
@@ -39,10 +40,14 @@ def test_a_clip_above_1_is_refused_as_a_pair_and_gives_nan_as_a_number():
     )
     critic = ValueOperator(torch.nn.Linear(1, 1), ["observation"])
     ones = torch.ones(4, 1)
+    torch.manual_seed(0)
     with torch.no_grad():
         batch = actor(TensorDict(observation=ones, advantage=ones, value_target=ones, batch_size=4))
     assert ClipPPOLoss(actor, critic, clip_epsilon=0.9)(batch)["loss_objective"].isfinite()
     assert ClipPPOLoss(actor, critic, clip_epsilon=2.0)(batch)["loss_objective"].isnan()
+    for clip, learns in ((0.9, True), (2.0, False)):
+        loss = ClipPPOLoss(actor, critic, clip_epsilon=clip)(batch)["loss_objective"]
+        assert torch.autograd.grad(loss, network.module.bias)[0].nan_to_num().any() == learns
     with pytest.raises(ValueError, match="must be < 1"):
         ClipPPOLoss(actor, critic, clip_epsilon=(2.0, 2.0))
 

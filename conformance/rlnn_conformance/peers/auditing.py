@@ -126,7 +126,8 @@ def _watched(entry: Entry) -> Callable[..., Any]:
         try:
             outputs = call(*arguments, **keywords)
         except Exception as error:
-            if _is_misfit(error):
+            # Once it has worked, a missing key comes of the input, such as an empty buffer.
+            if _is_misfit(error) and not (isinstance(error, KeyError) and chances == math.inf):
                 raise NotAuditable(f"it does not fit the adapter ({error!r})") from error
             if (chances := chances - 1) <= 0:
                 raise NotAuditable(f"it raises on every input ({error!r})") from error
