@@ -35,7 +35,12 @@ def squared_value_loss(values: Ball, targets: Ball, scale: float = 0.5, **rest: 
 
 
 def huber_value_loss(values: Ball, targets: Ball, delta: float = 1.0, **rest: Any) -> Ball:
-    return _reduced(_huber(values - targets, delta), **rest)
+    losses = _huber(error := values - targets, delta)
+    # As ½q² + δ(|error| − q), with q the lesser of |error| and δ, its slope is q + δ − δ.
+    slack = Ball(
+        0.0, delta * error.rounding.relative if np.isfinite(delta) else 0.0, error.rounding
+    )
+    return _reduced(losses.made_from((losses, lambda g: g), (error, lambda g: g * slack)), **rest)
 
 
 def huber_with_metrics(
@@ -69,6 +74,10 @@ def clipped_value_loss(**case: Any) -> Ball:
 
 
 def categorical_value_loss(logits: Ball, target_probs: Ball, **rest: Any) -> Ball:
+    # A library of distributions holds probabilities as their logarithms, which rounds small ones.
+    p = target_probs.value
+    size = np.abs(p * np.log(np.where(p > 0, p, 1.0)))
+    target_probs = target_probs.widened(size * target_probs.rounding.relative)
     return _reduced(-total(target_probs * softmax(logits).log_probs, -1), **rest)
 
 
