@@ -20,7 +20,6 @@ import sys
 import numpy as np, torch
 import rlnn_torch as rl
 from rlnn_conformance import check_backend
-from plain_loops import advantages
 from rlnn_torch.kernels.gpu import launch
 from rlnn_torch.kernels.gpu import scans
 
