@@ -20,9 +20,11 @@ import sys
 import numpy as np, torch
 import rlnn_torch as rl
 from rlnn_conformance import check_backend
+from rlnn_conformance.running import real_inputs
 from rlnn_torch.kernels.gpu import launch
 from rlnn_torch.kernels.gpu import scans
 
+real_inputs._LARGE_PER_EXAMPLE = 0  # The interpreter would take hours. `make test-gpu` has them.
 launched, start = set(), launch.over_rows
 launch.over_rows = lambda kernel, *rest: (launched.add(kernel), start(kernel, *rest))
 scans._LONGEST_BLOCK = 16  # So that short rows span several blocks.
