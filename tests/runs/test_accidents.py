@@ -14,7 +14,7 @@ from small_runs import checkpoints, dqn, edit_config, grpo
 import rlnn_jax
 from rlnn_core.cli.main import main
 
-pytestmark = pytest.mark.usefixtures("scratch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 needs_a_full_device = pytest.mark.skipif(not Path("/dev/full").exists(), reason="Linux only")
 
 

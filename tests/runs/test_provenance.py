@@ -18,7 +18,7 @@ from rlnn_core.language.language_learner import LanguageLearner
 from rlnn_core.runs.run_folder import RunFolder
 from rlnn_core.storage.checkpoint import open_checkpoint
 
-pytestmark = pytest.mark.usefixtures("scratch")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scratch")]
 
 
 def change_a_weight(folder):

@@ -12,6 +12,7 @@ from small_runs import dqn, edit_config, grpo
 from rlnn_core.cli.main import main
 from rlnn_core.storage.checkpoint import open_checkpoint, write_checkpoint
 
+pytestmark = pytest.mark.slow
 MARKING = "open({mark!r}, 'w').close()\ndef fn(*arguments): pass\n"
 
 
