@@ -178,11 +178,11 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
                 (replies,) = (
                     k for k in call.input_keys if call.input_key_remap.get(k, k) == "input_ids"
                 )
-                episodes = step.data[replies]
+                completions = [reply.token_ids for reply in step.data[replies]]
                 return {
                     **Scored(np.array(step.data[key]), by_name).metrics(),
-                    "completion_length": fmean(len(x.token_ids) for x in episodes),
-                    "truncated_fraction": fmean(x.finish_reason == "length" for x in episodes),
+                    "completion_length": fmean(map(len, completions)),
+                    "truncated_fraction": self._share_cut(completions),
                 }
         return {}
 

@@ -263,10 +263,13 @@ class LanguageLearner(Learner[C]):
         # Like lengths share a batch, and so less padding.
         examples = sorted(examples, key=lambda example: len(self._tokens[example.key]))
         replies = self._greedy([self._tokens[example.key] for example in examples])
-        cut = fmean(reply[-1] not in self.tokenizer.stop_ids for reply in replies)
-        if cut >= _MANY_CUT_IN_EVALUATION:
+        if (cut := self._share_cut(replies)) >= _MANY_CUT_IN_EVALUATION:
             self._warn_of_cuts(cut, "replies in evaluation", "eval_max_new_tokens")
         return self._judged(examples, replies)
+
+    def _share_cut(self, replies: Sequence[Tokens]) -> float:
+        stops = self.tokenizer.stop_ids
+        return fmean(len(reply) > 0 and reply[-1] not in stops for reply in replies)
 
     def _warn_of_cuts(self, share: float, what: str, setting: str) -> None:
         limit = f"{setting}={getattr(self.config, setting)}"
