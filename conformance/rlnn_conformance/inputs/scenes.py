@@ -21,7 +21,7 @@ class Size(NamedTuple):
 
 # The first is the grid's own shape, for which JAX has compiled everything already.
 SMALL = (
-    Size((3, 5), (3, 5), 3),
+    Size((3, 3), (3, 3), 3),
     Size((8, 33), (4, 9), 300),
     Size((16, 16), (6, 6), 6),
     Size((5, 130), (2, 17), 1100),

@@ -29,7 +29,8 @@ class Draw(ABC):
     real = False
     """Whether the inputs are those of training, and not the small grid's."""
 
-    def __init__(self) -> None:
+    def __init__(self, only_shape: Shape | None = None) -> None:
+        self._only_shape = only_shape
         self.cases: list[Case] = []
         """Every case that a subject was tried on, so that a report can state their range."""
         self.shapes: Sequence[Shape] = SHAPES
@@ -56,12 +57,9 @@ class Draw(ABC):
         """Rows and time. `most` limits their product, where each position is costly."""
         if len(self.shapes) == 1:
             return self.shapes[0]
-        shape = self._pick_shape()
+        shape = self._only_shape or self.shapes[self._below(len(self.shapes))]
         self.history.append(SHAPES.index(shape))  # So that a replay need not know the pool.
         return shape
-
-    def _pick_shape(self) -> Shape:
-        return self.shapes[self._below(len(self.shapes))]
 
     def with_vocabulary(self) -> tuple[Shape, int]:
         """A shape of tokens, and the number of logits for each."""
@@ -154,12 +152,9 @@ class Draw(ABC):
 class HypothesisDraw(Draw):
     """Hypothesis seeks out ties and repeats, and shrinks a failure to its smallest input."""
 
-    def __init__(self, data: st.DataObject, shape: Shape | None) -> None:
-        super().__init__()
-        self._data, self._shape = data, shape
-
-    def _pick_shape(self) -> Shape:
-        return self._shape or super()._pick_shape()
+    def __init__(self, data: st.DataObject, only_shape: Shape | None) -> None:
+        super().__init__(only_shape)
+        self._data = data
 
     def give_up(self, why: str) -> NoReturn:
         hypothesis.reject()
@@ -174,8 +169,8 @@ class HypothesisDraw(Draw):
 class UniformDraw(Draw):
     """Hypothesis spends its first examples on the simplest inputs; these are all ordinary ones."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
-        super().__init__()
+    def __init__(self, rng: np.random.Generator, only_shape: Shape | None = None) -> None:
+        super().__init__(only_shape)
         self.shapes = SHAPES[2:]
         self._rng = rng
 

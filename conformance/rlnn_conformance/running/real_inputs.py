@@ -9,7 +9,7 @@ import numpy as np
 
 from rlnn_conformance.inputs.real_draw import RealDraw
 from rlnn_conformance.inputs.scenes import LARGE, SMALL, VALUES
-from rlnn_conformance.inputs.strategies import Draw, ReplayedDraw
+from rlnn_conformance.inputs.strategies import Draw, ReplayedDraw, Shape
 from rlnn_conformance.running.check import Check
 from rlnn_conformance.running.subject import Subject
 from rlnn_core import BaseEngine
@@ -28,14 +28,20 @@ def real_draws(check: Check, examples: int, seed: int) -> Iterator[Draw]:
     more_small, more_large = _MORE_FOR_ONE_FUNCTION if subject.foreign else (1.0, 1.0)
     small = math.ceil(budget * _SMALL_PER_EXAMPLE * more_small * subject.spec.effort)
     large = round(budget * _LARGE_PER_EXAMPLE * more_large)
-    per_shape = _EXAMPLES_PER_SHAPE * (1 + _pays_for_shapes(subject))
-    shapes = min(len(SMALL), math.ceil(examples / per_shape))
+    shapes = min(len(SMALL), math.ceil(examples / _EXAMPLES_PER_SHAPE))
+    shapes = 1 if only_shape(subject, examples) else shapes
     sizes = sorted(number % shapes for number in range(small))
     sizes += [len(SMALL) + number % len(LARGE) for number in reversed(range(large))]
     rng, wide_ids = np.random.default_rng(seed), int(_keeps_int64(subject.engine))
     kinds = [str(kind) for kind in rng.permutation(list(VALUES))]
     for number, size in enumerate(sizes):
         yield RealDraw(int(rng.integers(2**32)), size, kinds[number % len(kinds)], wide_ids)
+
+
+def only_shape(subject: Subject, examples: int) -> Shape | None:
+    """The one small shape to keep to, where each costs compiling and the budget is modest."""
+    modest = examples <= 2 * _EXAMPLES_PER_SHAPE
+    return SMALL[0].steps if modest and _pays_for_shapes(subject) else None
 
 
 def subject_for(subject: Subject, draw: Draw) -> Subject:

@@ -21,7 +21,7 @@ from hypothesis.errors import HypothesisException
 from rlnn_conformance.inputs.strategies import SHAPES, Draw, HypothesisDraw, Shape, UniformDraw
 from rlnn_conformance.running.causes import traced
 from rlnn_conformance.running.check import Check
-from rlnn_conformance.running.real_inputs import real_draws, replayed, subject_for
+from rlnn_conformance.running.real_inputs import only_shape, real_draws, replayed, subject_for
 from rlnn_conformance.running.report import SHOWN, Report, Result, Status
 from rlnn_conformance.running.tested_range import Range, merged, range_of
 from rlnn_conformance.running.verdicts import Gravity, gravest, weigh
@@ -156,19 +156,20 @@ class Search:
         effort = check.subject.spec.effort if prop.shrinks else 1
         budget = max(1, math.ceil(examples * prop.share * effort))
         searched = budget // 4 if _is_searchable(check) else 0
+        shape = only_shape(check.subject, examples)
         _ = (
-            any(map(self._ends_on, self._uniform_draws(budget - searched, seed)))
-            or (searched and _with_hypothesis(self._ends_on, searched, seed))
+            any(map(self._ends_on, self._uniform_draws(budget - searched, seed, shape)))
+            or (searched and _with_hypothesis(self._ends_on, searched, seed, shape))
             or any(map(self._ends_on, real_draws(check, examples, seed)))
         )
         return self._found[max(self._found)] if self._found else None
 
-    def _uniform_draws(self, count: int, seed: int) -> Iterator[Draw]:
+    def _uniform_draws(self, count: int, seed: int, shape: Shape | None) -> Iterator[Draw]:
         rng, made = np.random.default_rng(seed), 0
         spare = _MOST_REDRAWS * count if self._check.prop.share > 0 else 0
         while made < count + min(self._lost, spare):
             made += 1
-            yield UniformDraw(rng)
+            yield UniformDraw(rng, shape)
 
     def _ends_on(self, draw: Draw) -> bool:
         try:
@@ -255,7 +256,7 @@ def _smallest(check: Check, draws: Sequence[int | str], cause: str, seed: int) -
     with suppress(_EnoughShrinkingError):
         for at, shape in enumerate(SHAPES):
             _with_hypothesis(
-                fails_alike, _SEARCH_FOR_SMALLER, _seed_of(check, seed) + at, shrink_at=shape
+                fails_alike, _SEARCH_FOR_SMALLER, _seed_of(check, seed) + at, shape, shrink=True
             )
             if found:
                 break
@@ -267,9 +268,14 @@ class _ExampleFailedError(Exception):
 
 
 def _with_hypothesis(
-    fails: Callable[[Draw], bool], examples: int, seed: int, *, shrink_at: Shape | None = None
+    fails: Callable[[Draw], bool],
+    examples: int,
+    seed: int,
+    shape: Shape | None,
+    *,
+    shrink: bool = False,
 ) -> bool:
-    """Whether any of Hypothesis's examples fails. With a shape, it then tries smaller ones."""
+    """Whether any of Hypothesis's examples fails. With `shrink`, it then tries smaller ones."""
     # Hypothesis would otherwise leave a folder of caches wherever the user stands.
     os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.join(gettempdir(), "hypothesis"))
     failed = False
@@ -279,7 +285,7 @@ def _with_hypothesis(
         max_examples=examples,
         database=None,
         deadline=None,
-        phases=[Phase.generate, Phase.shrink] if shrink_at else [Phase.generate],
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
         verbosity=Verbosity.quiet,
@@ -287,7 +293,7 @@ def _with_hypothesis(
     @hypothesis.given(st.data())
     def holds(data: st.DataObject) -> None:
         nonlocal failed
-        if fails(HypothesisDraw(data, shrink_at)):
+        if fails(HypothesisDraw(data, shape)):
             failed = True
             raise _ExampleFailedError
 
