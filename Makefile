@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 	@$(MAKE) --no-print-directory --jobs 2 lint quick-tests
 
 quick-tests: $(VENV)/.dev
-	$(PYTEST) -m 'not slow' --examples=4
+	$(PYTEST) -m 'not slow' --quick
 
 test-all: lint
 	$(PYTEST)

@@ -5,11 +5,14 @@ from rlnn_conformance.running.runner import DEFAULT_EXAMPLES
 from rlnn_core import RlnnError
 
 SHIPPED = ["numpy", "torch", "jax", "mlx"]
+# Torch and MLX still meet a large input of every function, and so try the shared maths for all.
+QUICK_EXAMPLES = {"numpy": 2, "torch": 4, "jax": 2, "mlx": 4}
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", action="append", help=f"repeatable (default: {SHIPPED})")
     parser.addoption("--examples", type=int, default=DEFAULT_EXAMPLES)
+    parser.addoption("--quick", action="store_true", help=f"examples: {QUICK_EXAMPLES}")
     parser.addoption("--seed", type=int, default=0)
     parser.addoption("--generate-code", action="store_true")
 
@@ -19,6 +22,8 @@ def pytest_generate_tests(metafunc):
     settings = {name: option(name) for name in ("examples", "seed", "generate_code")}
     parameters = []
     for backend in option("backend") or SHIPPED:
+        if option("quick"):
+            settings["examples"] = QUICK_EXAMPLES.get(backend, 4)
         try:
             _, checks = parametrize_with_checks(backend, **settings).args
         except RlnnError as error:

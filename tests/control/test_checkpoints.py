@@ -45,6 +45,7 @@ def test_a_save_and_a_load_change_nothing(rl, name, tmp_path):
 
 
 @each_learner
+@pytest.mark.slow_on("mlx")
 def test_a_load_reaches_code_that_is_already_staged(rl, name, tmp_path):
     agent = make(rl, name).learn(48)
     agent.save(tmp_path)

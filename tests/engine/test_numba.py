@@ -20,6 +20,7 @@ print(choices.sample(np.zeros((1, 2), "f"), np.zeros(1, "f")) is not None)
 """
 
 
+@pytest.mark.slow
 def test_the_cache_serves_until_a_helper_in_another_file_changes(tmp_path):
     source, unwanted = Path(rlnn_core.__file__).parent, shutil.ignore_patterns("__pycache__")
     shutil.copytree(source, tmp_path / "rlnn_core", ignore=unwanted)

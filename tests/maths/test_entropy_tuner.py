@@ -16,6 +16,7 @@ ALPHAS = {
 
 
 @pytest.mark.parametrize("decay", ALPHAS)
+@pytest.mark.slow_on("mlx")
 def test_reference_table(rl, native, decay):
     tuner, log_probs = rl.EntropyTuner(0.01, weight_decay=decay), native([-2.0] * 4)
     losses, alphas = [], []

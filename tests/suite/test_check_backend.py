@@ -50,6 +50,7 @@ def test_what_each_shipped_engine_cannot_take(name, lacking):
     assert reasons == {f"the engine has no {each}" for each in lacking}
 
 
+@pytest.mark.slow
 def test_jax_keeps_float64_once_it_is_enabled():
     command = [sys.executable, "-m", "rlnn_core.cli", "conform", "jax", "--examples", "1"]
     command += ["--select", "*gae.float64*", "--select", "policy_loss.float64*"]

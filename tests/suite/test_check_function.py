@@ -61,6 +61,7 @@ def test_a_failure_is_explained_and_its_snippet_reproduces_it():
 
 
 @pytest.mark.parametrize("name", SPECS)
+@pytest.mark.slow
 def test_rlnns_own_pass_as_foreign_with_every_option(name):
     own = getattr(rl, name)
     report = check(
@@ -97,6 +98,7 @@ def test_rlnns_own_pass_as_foreign_with_every_option(name):
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_convention_is_named_and_can_be_declared(fn, spec, conventions, preset):
     report = check(fn, spec, select="values_match_oracle")
     assert (report.ok, report.conventions) == (False, conventions)
@@ -153,6 +155,7 @@ class PlainTuner:
         return loss.item()
 
 
+@pytest.mark.slow
 def test_classes_and_instances_are_held_to_the_formula():
     for given, spec in [
         (OwnGAE, "GAE"),
@@ -178,6 +181,7 @@ def test_classes_and_instances_are_held_to_the_formula():
         ("EntropyTuner", PlainTuner(), PlainTuner(sign=-1)),
     ],
 )
+@pytest.mark.slow
 def test_a_protocol_is_checked_whatever_the_formula(protocol, sound, unsound):
     assert check(sound, protocol).ok
     assert not check(unsound, protocol).ok
@@ -201,6 +205,7 @@ def test_bad_input(fn, spec, options, words):
         check(fn, spec, **options)
 
 
+@pytest.mark.slow
 def test_renamed_reordered_and_redefaulted_parameters_are_exercised():
     def like_verl(old_log_prob, log_prob, advantages, response_mask, clip_ratio=0.3):
         return rl.ppo_policy_loss(log_prob, old_log_prob, advantages, response_mask, clip_ratio), {}
@@ -218,6 +223,7 @@ def test_renamed_reordered_and_redefaulted_parameters_are_exercised():
 
 
 @pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.slow
 def test_an_edge_does_not_hide_a_convention():
     def like_trl(r):
         return (r - r.mean(1, keepdim=True)) / (r.std(1, keepdim=True, correction=0) + 1e-4)
@@ -234,6 +240,7 @@ def test_an_edge_does_not_hide_a_convention():
     assert check(row_mean, "aggregate", convention="mlx-lm-lora").ok
 
 
+@pytest.mark.slow
 def test_following_the_advice_passes():
     def time_first(r, v, nv, *, terminated, truncated, mask):
         return rl.gae(r, v, nv, terminated=terminated, truncated=truncated, mask=mask, axis=0)

@@ -98,6 +98,7 @@ def floored(x):
         ),
     ],
 )
+@pytest.mark.slow
 def test_it_is_named_and_passes_once_declared(fn, spec, names):
     report = check(fn, spec, select="values_match_oracle", examples=12)
     assert (report.ok, report.conventions) == (False, names), report
@@ -105,6 +106,7 @@ def test_it_is_named_and_passes_once_declared(fn, spec, names):
     assert declared.ok, declared
 
 
+@pytest.mark.slow
 def test_a_declared_bound_is_held_to_its_limits():
     for wrong in ("clamp(rewards, -7.5, 13)", "cap(rewards, 12)", "clamp(values, -7.5, 12)"):
         assert not check(clamped_rewards, "gae", convention=wrong, select="values_m*").ok

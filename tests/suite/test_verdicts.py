@@ -65,6 +65,7 @@ def plain_entropy(logits):
         (plain_entropy, "token_entropy", "NaN or inf for a logit of −inf"),
     ],
 )
+@pytest.mark.slow
 def test_one_fault_is_one_finding(fn, spec, words):
     report = check(fn, spec)
     (fault,) = (each.result for each in report.findings if each.result.status == "failed")
@@ -168,7 +169,7 @@ def test_a_report_states_the_range_that_it_tested():
     seen = []
 
     def spy(x):
-        seen.append(x)
+        seen.append(x.clone())  # The check fills some arrays again.
         return x.mean()
 
     report = check(spy, "aggregate", select="values_match_oracle")
