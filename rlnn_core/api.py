@@ -3,6 +3,7 @@
 from rlnn_core.arguments.value_checks import checked
 from rlnn_core.blocks.coefficients import CoefficientState
 from rlnn_core.blocks.entropy_tuner import EntropyTunerState
+from rlnn_core.control.envs.functional import FunctionalEnv
 from rlnn_core.control.experience.rollout import Rollout, Transitions
 from rlnn_core.control.networks.protocols import Evaluation, PPOStepConfig, Sample, TDStep
 from rlnn_core.errors import (
@@ -29,6 +30,7 @@ from rlnn_core.language.protocols import Completions, LanguageModel, Sampler, Sa
 from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss, td3_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.bleu import bleu
+from rlnn_core.maths.discrete import Bernoulli, MaskedCategorical, MultiCategorical
 from rlnn_core.maths.distributional import (
     categorical_target,
     categorical_value_loss,
@@ -90,6 +92,7 @@ __all__ = [
     "ArgumentTypeError",
     "ArgumentValueError",
     "BackendError",
+    "Bernoulli",
     "Categorical",
     "CheckpointError",
     "CoefficientState",
@@ -101,17 +104,20 @@ __all__ = [
     "EnvError",
     "Estimate",
     "Evaluation",
+    "FunctionalEnv",
     "Gaussian",
     "GraphError",
     "GroupSignal",
     "LanguageModel",
     "LogRatioClip",
     "Loss",
+    "MaskedCategorical",
     "MemoryCritic",
     "MemoryModel",
     "MissingExtraError",
     "MixedBackendsError",
     "ModelError",
+    "MultiCategorical",
     "PPOStepConfig",
     "PolicyLoss",
     "Preset",

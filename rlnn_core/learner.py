@@ -94,12 +94,23 @@ class Learner(Bound, ABC, Generic[C]):
 
         `notes` are any JSON values, which `load` gives back.
         """
+        self._save(path, notes)
+
+    def _save(
+        self, path: Location, notes: Mapping[str, object] | None, *, replay: bool = True
+    ) -> None:
         about = {**self._about(), "notes": dict(notes or {})}
+        if not replay:
+            about["without_replay"] = True
         try:
             json.dumps(about)
         except (TypeError, ValueError) as error:
             raise ArgumentTypeError(f"notes must hold only JSON values: {error}") from None
-        self.runtime.ranks.first(lambda: write_checkpoint(path, about, self._state()))
+
+        def state() -> State:
+            return {k: x for k, x in self._state().items() if replay or not k.startswith(_REPLAY)}
+
+        self.runtime.ranks.first(lambda: write_checkpoint(path, about, state()))
 
     def load(self, path: Location, *, replay: bool = True) -> Notes:
         """Go on from a checkpoint, and return its notes. If it does not fit, nothing changes.
@@ -107,16 +118,19 @@ class Learner(Bound, ABC, Generic[C]):
         Without `replay`, a stored replay buffer is not read.
         """
         checkpoint = self._opened(path)
+        replay = replay and not checkpoint.about.get("without_replay")
         parts = {
             k: part for k, part in self._parts().items() if replay or not k.startswith(_REPLAY)
         }
-        settings = self._stored_config()
+        settings, usual = self._stored_config(), self._as_stored(self._config_type())
         for name in self._structural:
-            theirs = checkpoint.about.get("config", {}).get(name)
+            # A setting that came after the checkpoint was at its default.
+            theirs = checkpoint.about.get("config", {}).get(name, usual[name])
             ours = settings[name]
             if theirs != ours and (replay or name not in _OF_REPLAY):
                 raise CheckpointError(f"{path} was made with {name}={theirs!r}, and not {ours!r}")
         stored = checkpoint.state() if replay else checkpoint.state(without=_REPLAY)
+        stored = self._migrated(stored)
         own = nested({name: part.state() for name, part in parts.items()})
         require_layout(stored, own, path, growing=f"{_REPLAY}.")
         for name, part in parts.items():
@@ -144,13 +158,20 @@ class Learner(Bound, ABC, Generic[C]):
     def _state(self) -> State:
         return nested({name: part.state() for name, part in self._parts().items()})
 
+    def _migrated(self, stored: State) -> State:
+        """What an earlier release stored, as this one lays it out."""
+        return stored
+
     def _about(self) -> dict[str, object]:
         config = self._stored_config()
         return {"algorithm": self.algorithm, "backend": self.engine.name, "config": config}
 
     def _stored_config(self) -> dict[str, object]:
+        return self._as_stored(self.config)
+
+    def _as_stored(self, settings: C) -> dict[str, object]:
         own = {setting.name for setting in fields(self._config_type)}
-        config = {name: x for name, x in asdict(self.config).items() if name in own}
+        config = {name: x for name, x in asdict(settings).items() if name in own}
         return dict(json.loads(json.dumps(config, default=repr)))  # A setting may be a function.
 
     @classmethod

@@ -20,7 +20,7 @@ MOVED = {
     "rlnn_core.data.replay": "rlnn_core.control.experience.replay",
     "rlnn_core.data.rollout": "rlnn_core.control.experience.rollout",
     "rlnn_core.data.sharded_envs": "rlnn_core.control.envs.sharded",
-    "rlnn_core.data.spaces": "rlnn_core.control.envs.spaces",
+    "rlnn_core.data.spaces": "rlnn_core.control.envs.observations",
     "rlnn_core.learners.configs": "rlnn_core.config.control",
     "rlnn_core.learners.dqn": "rlnn_core.control.dqn",
     "rlnn_core.learners.env_learner": "rlnn_core.control.env_learner",

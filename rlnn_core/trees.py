@@ -1,7 +1,10 @@
 """Nested tuples, lists and dicts of arrays, as the frameworks' transforms understand them."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+Path: TypeAlias = tuple[str | int, ...]
+"""The keys that lead to a branch."""
 
 
 def map_leaves(fn: Callable[[Any], object], tree: object) -> Any:
@@ -25,3 +28,16 @@ def named_leaves(tree: object, name: str = "") -> Iterator[tuple[str, Any]]:
         return
     for key, branch in branches:
         yield from named_leaves(branch, f"{name}.{key}" if name else str(key))
+
+
+def branch_at(tree: Any, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def join_leaves(fn: Callable[[list[Any]], object], trees: Sequence[object]) -> Any:
+    """One tree of the shape that `trees` share, with `fn` of the leaves at each place."""
+    columns = zip(*([leaf for _, leaf in named_leaves(tree)] for tree in trees), strict=True)
+    joined = iter([None if column[0] is None else fn(list(column)) for column in columns])
+    return map_leaves(lambda _: next(joined), trees[0])

@@ -142,6 +142,11 @@ class JaxEngine(HostKernelEngine):
     def scan_without_kernel(self, x: jax.Array, decay: jax.Array) -> Array:
         return native_reverse_scan(x, decay)
 
+    def scan(
+        self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any
+    ) -> tuple[Any, Any]:
+        return jax.lax.scan(step, carry, inputs)
+
     def log_softmax(self, logits: jax.Array) -> Array:
         return jax.nn.log_softmax(logits)
 

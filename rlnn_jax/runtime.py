@@ -160,6 +160,18 @@ class JaxRuntime:
 
         return staged
 
+    def repeat(self, fn: Callable[..., R], holders: Sequence[object], inputs: object) -> R:
+        graph, state = nnx.split(tuple(holders))
+
+        def once(state: Any, row: object) -> tuple[object, R]:
+            copies = nnx.merge(graph, state, copy=True)
+            outputs = fn(*copies, row)
+            return nnx.state(copies), outputs
+
+        state, outputs = jax.lax.scan(once, state, inputs)
+        nnx.update(tuple(holders), state)
+        return outputs
+
 
 def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from rlnn_torch.kernels.availability import (
 from rlnn_torch.kernels.cpu import gae_by_address
 from rlnn_torch.kernels.operators import register_scan_operator
 from rlnn_torch.kernels.vocabulary import linear_scores
+
+if TYPE_CHECKING:
+    from rlnn_core.control.deployment import Deployment
 
 _view = torch.Tensor.numpy
 
@@ -99,6 +102,11 @@ class TorchEngine(HostKernelEngine):
         from rlnn_torch.language.model import load
 
         return load(folder, options, device)
+
+    def export_policy(self, policy: "Deployment", path: Path) -> None:
+        from rlnn_torch.export import export_policy
+
+        export_policy(policy, path)
 
     def devices(self) -> Sequence[str]:
         cuda = [f"cuda:{index}" for index in range(torch.cuda.device_count())]

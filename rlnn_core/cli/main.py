@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rlnn_core.cli import audit, backends, conform, graph, presets, runs, train
+from rlnn_core.cli import audit, backends, conform, graph, presets, recipes, runs, sweep, train
 from rlnn_core.errors import DivergedError, RlnnError, WorkerError
 from rlnn_core.runs.terminal import printable
 
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="rlnn", description="Reinforcement learning on PyTorch, JAX and MLX."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, runs, graph, conform, audit, backends, presets):
+    for command in (train, sweep, runs, recipes, graph, conform, audit, backends, presets):
         command.add_to(commands)
     arguments, rest = parser.parse_known_args(argv)
     # argparse stops collecting positionals at the first flag, so later overrides arrive as `rest`.

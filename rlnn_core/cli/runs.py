@@ -1,4 +1,4 @@
-"""`rlnn resume`, `rlnn eval` and `rlnn plot`: the commands that read run folders."""
+"""`rlnn resume`, `eval`, `export` and `plot`: the commands that read run folders."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,12 @@ from pathlib import Path
 from rlnn_core.cli import settings
 from rlnn_core.cli.commands import Commands
 from rlnn_core.config.run import RunConfig
-from rlnn_core.errors import require_extra
-from rlnn_core.runs.run_folder import RunFolder
+from rlnn_core.config.sources import merge
+from rlnn_core.errors import ConfigError, require_extra
+from rlnn_core.runs.run_folder import RunFolder, run_or_checkpoint
 from rlnn_core.runs.terminal import printable
+
+_ANY_CHECKPOINT = "a run folder, or any checkpoint, such as DIR/best"
 
 
 def add_to(commands: Commands) -> None:
@@ -16,11 +19,19 @@ def add_to(commands: Commands) -> None:
     _add_stored_run(parser)
     parser.add_argument("--steps", metavar="N", help="the new total (default: the run's own)")
     parser.set_defaults(run=resume)
-    parser = commands.add_parser("eval", help="score a run's latest checkpoint")
-    _add_stored_run(parser)
+    parser = commands.add_parser("eval", help="score a checkpoint, or a run's latest")
+    _add_stored_run(parser, _ANY_CHECKPOINT)
+    parser.add_argument("--sample", action="store_true", help="draw actions (default: greedy)")
+    parser.add_argument("--video", metavar="FILE", type=Path, help="a .mp4 or .gif of one episode")
     parser.set_defaults(run=evaluate)
+    parser = commands.add_parser("export", help="write a policy as ONNX or for torch.export")
+    _add_stored_run(parser, _ANY_CHECKPOINT, hardware=False)
+    parser.add_argument(
+        "--out", metavar="FILE", type=Path, help=".onnx or .pt2 (default: policy.onnx, in DIR)"
+    )
+    parser.set_defaults(run=export)
     parser = commands.add_parser("plot", help="draw the learning curves of runs")
-    parser.add_argument("folders", nargs="+", metavar="DIR", type=Path)
+    parser.add_argument("folders", nargs="+", metavar="DIR", type=Path, help="runs, or sweeps")
     parser.add_argument(
         "--out",
         "--png",
@@ -33,17 +44,32 @@ def add_to(commands: Commands) -> None:
 
 
 def resume(arguments: argparse.Namespace) -> int:
-    stored = _stored_run(arguments)
+    stored = _stored_run(arguments, RunFolder(arguments.folder))
     from rlnn_core.runs import run
 
     return run.resume(*stored, trust_code=arguments.trust_code)
 
 
 def evaluate(arguments: argparse.Namespace) -> int:
-    stored = _stored_run(arguments)
+    folder, checkpoint = run_or_checkpoint(arguments.folder)
+    _, algorithm, config = _stored_run(arguments, folder)
+    if arguments.sample:
+        if not hasattr(config, "eval_sample"):
+            raise ConfigError(f"--sample does not apply to {algorithm}")
+        config = merge(config, {"eval_sample": True})
     from rlnn_core.runs import run
 
-    run.evaluate(*stored, trust_code=arguments.trust_code)
+    options = {"trust_code": arguments.trust_code, "video": arguments.video}
+    run.evaluate(folder, algorithm, config, checkpoint=checkpoint, **options)
+    return 0
+
+
+def export(arguments: argparse.Namespace) -> int:
+    folder, checkpoint = run_or_checkpoint(arguments.folder)
+    stored, out = _stored_run(arguments, folder), arguments.out or arguments.folder / "policy.onnx"
+    from rlnn_core.runs import run
+
+    run.export(*stored, out, trust_code=arguments.trust_code, checkpoint=checkpoint)
     return 0
 
 
@@ -58,9 +84,12 @@ def plot(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _add_stored_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", type=Path, help="a run folder")
-    settings.add_hardware(parser, "the run's own")
+def _add_stored_run(
+    parser: argparse.ArgumentParser, what: str = "a run folder", *, hardware: bool = True
+) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help=what)
+    if hardware:
+        settings.add_hardware(parser, "the run's own")
     parser.add_argument(
         "--trust-code",
         action="store_true",
@@ -69,8 +98,9 @@ def _add_stored_run(parser: argparse.ArgumentParser) -> None:
     settings.add_overrides(parser)
 
 
-def _stored_run(arguments: argparse.Namespace) -> tuple[RunFolder, str, RunConfig]:
+def _stored_run(
+    arguments: argparse.Namespace, folder: RunFolder
+) -> tuple[RunFolder, str, RunConfig]:
     settings.require_training()
-    folder = RunFolder(arguments.folder)
     algorithm, stored = folder.config()
     return folder, algorithm, settings.of_stored_run(arguments, algorithm, stored)

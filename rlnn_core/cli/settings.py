@@ -1,8 +1,10 @@
 """The arguments that several commands share, and the settings that they add up to."""
 
 import argparse
+import logging
 from pathlib import Path
 
+from rlnn_core.config.recipes import apply_recipe, recipe_for
 from rlnn_core.config.run import RunConfig
 from rlnn_core.config.sources import apply_overrides, merge, merge_file
 from rlnn_core.errors import ConfigError, require_extra
@@ -27,7 +29,11 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def add_new_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("algorithm", choices=ALGORITHMS)
-    parser.add_argument("--env", metavar="ID", help="a Gymnasium id, such as CartPole-v1")
+    parser.add_argument(
+        "--env",
+        metavar="ID",
+        help="an id such as CartPole-v1, gymnax/ID or envpool/ID, or module:id or module:function",
+    )
     parser.add_argument(
         "--data", metavar="FILE", help="prompts or conversations, as JSONL, JSON, CSV or Parquet"
     )
@@ -38,6 +44,7 @@ def add_new_run(parser: argparse.ArgumentParser) -> None:
         help="environment steps, a language model's updates, or mrl's epochs",
     )
     add_hardware(parser, "the best here")
+    parser.add_argument("--recipe", metavar="NAME", help="shipped settings: see `rlnn recipes`")
     parser.add_argument(
         "--config", metavar="FILE", type=Path, help="settings, as TOML or as a run's JSON"
     )
@@ -47,9 +54,19 @@ def add_new_run(parser: argparse.ArgumentParser) -> None:
 
 def of_new_run(arguments: argparse.Namespace) -> RunConfig:
     config = ALGORITHMS[arguments.algorithm].config()
+    if arguments.recipe is not None:
+        config = apply_recipe(config, arguments.recipe)
     if arguments.config is not None:
         config = merge_file(config, arguments.config, arguments.algorithm)
     return _with_arguments(config, arguments, arguments.algorithm)
+
+
+def suggest_recipe(arguments: argparse.Namespace, config: RunConfig) -> None:
+    env = getattr(config, "env", None)
+    if env and not (arguments.recipe or arguments.config) and (name := recipe_for(env, config)):
+        logging.getLogger("rlnn").warning(
+            "the default settings suit small tasks; for %s, add --recipe %s", env, name
+        )
 
 
 def of_stored_run(arguments: argparse.Namespace, algorithm: str, stored: RunConfig) -> RunConfig:

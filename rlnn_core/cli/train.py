@@ -8,7 +8,7 @@ from pathlib import Path
 from rlnn_core.cli import settings
 from rlnn_core.cli.commands import Commands
 
-_ORDER = "Flags beat key=value, which beats the --config file."
+_ORDER = "Flags beat key=value, which beats the --config file, which beats the --recipe."
 
 
 def add_to(commands: Commands) -> None:
@@ -27,7 +27,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings.require_training()
     from rlnn_core.runs.run import train
 
-    return train(arguments.algorithm, settings.of_new_run(arguments), arguments.out)
+    config = settings.of_new_run(arguments)
+    settings.suggest_recipe(arguments, config)
+    return train(arguments.algorithm, config, arguments.out)
 
 
 def show(arguments: argparse.Namespace) -> int:

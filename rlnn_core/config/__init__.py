@@ -12,6 +12,7 @@ from os import PathLike
 from rlnn_core.config import sources
 from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
 from rlnn_core.config.language import LoRAConfig
+from rlnn_core.config.recipes import apply_recipe
 from rlnn_core.config.sources import S, apply_overrides
 from rlnn_core.errors import ConfigError
 
@@ -21,6 +22,7 @@ __all__ = [
     "GRPOConfig",
     "LoRAConfig",
     "apply_overrides",
+    "apply_recipe",
     "get_default_config",
     "load_toml_config",
     "merge_config",

@@ -1,11 +1,12 @@
 """The settings of the learners that act in an environment."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from rlnn_core.arguments.checks import FINITE, NON_NEGATIVE, POSITIVE, UNIT
 from rlnn_core.config.help_text import lists_settings
 from rlnn_core.config.settings import COUNT, NATURAL, Settings, within
+from rlnn_core.errors import ConfigError
 from rlnn_core.maths.schedules import Schedule
 from rlnn_core.nn.mlp import Activation
 
@@ -20,12 +21,36 @@ class EnvLearnerConfig(Settings):
     """`linear` and `cosine` take the learning rate down to 0 over the run."""
     gamma: float = within(0.99, UNIT)
     """The discount of later rewards."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Arguments for the environment's constructor."""
+    wrappers: tuple[str, ...] = ()
+    """Innermost first: each a name in `gymnasium.wrappers` or `module:Class`, with any arguments
+    in brackets, as in `FrameStackObservation(4)`."""
+    vectorization: Literal["sync", "subprocess", "batched"] = "sync"
+    """How copies step: one by one, each in its own process, or by the id's own batched code."""
+    action_mask: bool = False
+    """Whether to act only as the environment's action mask allows."""
+    ignore_observations: tuple[str, ...] = ()
+    """Fields of a Dict or Tuple observation to leave out, with a dot for each level."""
+    normalize_observations: bool = False
+    """Whether to normalise observations by their running mean and standard deviation."""
     network: Literal["auto", "mlp", "cnn"] = "auto"
     """`auto` puts convolutions first if the observations are images."""
+    convolutions: tuple[tuple[int, ...], ...] = within((), COUNT)
+    """Each as (channels, kernel, stride). By default they suit the image's size."""
     hidden: tuple[int, ...] = within((256, 256), COUNT)
     """The sizes of the hidden layers of each of rlnn's own networks."""
     activation: Activation = "relu"
     """The activation of those hidden layers."""
+    layer_norm: bool = False
+    """Whether a LayerNorm comes before each of those activations."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if any(len(layer) != 3 for layer in self.convolutions):
+            raise ConfigError(
+                f"convolutions needs (channels, kernel, stride) for each, got {self.convolutions}"
+            )
 
 
 @lists_settings
@@ -58,8 +83,6 @@ class PPOConfig(EnvLearnerConfig):
     """The weight of the entropy bonus."""
     entropy_schedule: Schedule = "constant"
     """How `entropy_coef` changes over the run."""
-    normalize_observations: bool = False
-    """Whether to normalise observations by their running mean and standard deviation."""
     scale_rewards: bool = True
     """Whether to divide rewards by the running standard deviation of the discounted return."""
     whiten_advantages: bool = True
@@ -72,6 +95,16 @@ class PPOConfig(EnvLearnerConfig):
     """Adam's ε."""
     hidden: tuple[int, ...] = within((64, 64), COUNT)
     activation: Activation = "tanh"
+    network: Literal["auto", "mlp", "cnn", "gru", "lstm"] = "auto"  # type: ignore[assignment]
+    """`auto` puts convolutions first for images. `gru` and `lstm` do too, and add a memory."""
+    shared_trunk: bool = False
+    """Whether the actor and the critic share all but their last layer."""
+    memory_size: int = within(64, COUNT)
+    """The width of a recurrent cell."""
+    sequence_length: int = within(32, COUNT)
+    """The most steps that a recurrent policy's gradient reaches back."""
+    initial_log_std: float = within(0.0, FINITE)
+    """The log of a Gaussian policy's first spread, in units of half the action's range."""
 
 
 @dataclass(frozen=True, kw_only=True)

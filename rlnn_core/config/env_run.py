@@ -12,7 +12,10 @@ class EnvRunConfig(RunConfig):
     env: str | None = None
     steps: int = within(100_000, COUNT)
     seed: int = within(0, NATURAL)
-    eval_episodes: int = within(20, COUNT)
+    eval_episodes: int = within(20, NATURAL)
+    """Episodes in each score. 0 skips evaluation."""
+    eval_sample: bool = False
+    """Whether evaluation draws its actions, and does not take the greedy ones."""
     eval_steps: int = within(0, NATURAL)
     """Steps between evaluations during the run. 0 is none."""
     save_steps: int = within(20_000, NATURAL)

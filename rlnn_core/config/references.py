@@ -18,9 +18,8 @@ def find_function(setting: str, reference: str) -> Callable[..., Any]:
     if not (source and colon and name):
         raise ConfigError(f"{setting} must name a function as module:function, got {reference!r}")
     is_file = source.endswith(".py")
-    # A console script, unlike `python -m`, leaves it out.
-    if os.getcwd() not in sys.path and (is_file or not is_importable(source)):
-        sys.path.append(os.getcwd())
+    if is_file or not is_importable(source):
+        look_in_working_folder()
     try:
         found = runpy.run_path(source)[name] if is_file else pkgutil.resolve_name(reference)
     except Exception as error:
@@ -28,6 +27,12 @@ def find_function(setting: str, reference: str) -> Callable[..., Any]:
     if not callable(found):
         raise ConfigError(f"{setting}: {reference!r} is a {type(found).__name__}, not a function")
     return found  # type: ignore[no-any-return]
+
+
+def look_in_working_folder() -> None:
+    """A console script, unlike `python -m`, leaves it off the module path."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def is_importable(module: str) -> bool:

@@ -1,6 +1,7 @@
 """The settings that every run has, whatever it trains."""
 
 from dataclasses import dataclass, fields
+from typing import Literal
 
 from rlnn_core.config.settings import COUNT, Settings, within
 
@@ -15,6 +16,10 @@ class RunConfig(Settings):
     """How many of a run's latest checkpoints stay on disk."""
     tensorboard: bool = False
     """Whether a run also writes TensorBoard's events."""
+    trackers: tuple[Literal["wandb", "trackio"], ...] = ()
+    """Where else a run sends its log: Weights & Biases, or trackio."""
+    tracker_project: str = "rlnn"
+    """The project that those trackers file the run under."""
     callbacks: tuple[str, ...] = ()
     """Functions of the learner and its latest record, each as `module:function`."""
 

@@ -1,6 +1,7 @@
 """Reading settings from a mapping, a file, or `key=value` text."""
 
 import json
+import re
 import tomllib
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -207,8 +208,7 @@ def _coerced(key: str, value: object, annotation: object) -> object:
     if isinstance(given, str):
         value = given.strip().lower()
         if get_origin(kind) is tuple:
-            items = (item.strip().strip("'\"") for item in given.strip().strip("[]()").split(","))
-            value = [item if str in get_args(kind) else _as_number(item) for item in items if item]
+            value = _as_list(given, get_args(kind)[0])
         elif kind is bool:
             value = _WORDS.get(value, value)
         elif kind in (int, float):
@@ -219,6 +219,30 @@ def _coerced(key: str, value: object, annotation: object) -> object:
         return msgspec.convert(value, kind, strict=kind is bool and not isinstance(value, str))
     except (msgspec.ValidationError, OverflowError) as error:
         raise ConfigError(f"{key} cannot be {given!r}: {error}") from None
+
+
+def split_at_commas(text: str) -> list[str]:
+    """Commas inside brackets stay, as do those in quotes there."""
+    items, depth = [""], 0
+    for piece in re.findall(r"""(?<=[=(\[, ])(?:'[^']*'|"[^"]*")|.""", text, re.DOTALL):
+        depth += (piece in ("(", "[", "{")) - (piece in (")", "]", "}"))
+        if piece == "," and depth <= 0:
+            items.append("")
+        else:
+            items[-1] += piece
+    return [item.strip() for item in items if item.strip()]
+
+
+def _as_list(text: str, kind: object) -> list[object]:
+    items = split_at_commas(text)
+    enclosed = len(items) == 1 and items[0][0] + items[0][-1] in ("[]", "()")
+    # One pair of brackets around numbers is a list's only item, if its items are lists.
+    if enclosed and not (get_origin(kind) is tuple and items[0][1:].lstrip()[0].isdigit()):
+        items = split_at_commas(f" {items[0][1:-1]}")
+    if get_origin(kind) is tuple:
+        return [_as_list(item, get_args(kind)[0]) for item in items]
+    words = [word for item in items if (word := item.strip("'\""))]
+    return [_as_number(word) if kind in (int, float) else word for word in words]
 
 
 def _as_number(text: str) -> float | str:

@@ -11,7 +11,7 @@ import numpy as np
 from rlnn_core.arguments.binding import bind
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.control import DQNConfig
-from rlnn_core.control.env_learner import Metrics
+from rlnn_core.control.env_learner import Decision, Metrics
 from rlnn_core.control.experience.priorities import Priorities
 from rlnn_core.control.experience.rollout import Rollout, Transitions
 from rlnn_core.control.networks.critics import QFunction
@@ -27,13 +27,16 @@ from rlnn_core.storage.state import Stateful
 if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
 
+_RULED_OUT = -1e30
+"""An illegal action's value. It is finite, so that any target may multiply it by 0."""
+
 
 class DQN(ReplayLearner[DQNConfig]):
     """Deep Q-learning, for Discrete actions.
 
     Args:
-        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
-            environment in any reset mode.
+        env: An id, a function that makes an environment, one environment, a vector environment
+            in any reset mode, or a `FunctionalEnv`.
         config: A `DQNConfig`.
         seed: Sets the weights, the noise and the episodes, alike on every backend.
         device: Where to train. By default, the best device present.
@@ -69,36 +72,52 @@ class DQN(ReplayLearner[DQNConfig]):
         super().__init__(env, seed, device, n_step=self.config.n_step)
         # Longer windows are summed with γ as they are stored.
         self._traced = ("double_dqn", "gamma") if self.config.n_step == 1 else ("double_dqn",)
-        self._note_own(
-            q=q, value_loss=value_loss, target=None if target is q_learning_target else target
-        )
-        config, size = self.config, self._collector.decode.size
-        self.network = network = bind(QFunction, self.engine)(
-            self._modules.make(q, size), adam=self._adam, value_loss=value_loss, device=device
-        )
-        if q is not None:
-            self._modules.probe("q", network.q_values, size)
-        self._networks, self._target = {"network": network}, target
+        config, self._target = self.config, target
         self._priorities = (
             Priorities(config.buffer_size, config.priority_alpha) if config.prioritized else None
         )
+        self._assemble(
+            partial(self._make_network, q, value_loss, device),
+            q=q,
+            value_loss=value_loss,
+            target=None if target is q_learning_target else target,
+        )
 
-        def best(network: QFunction, inputs: Array) -> Array:
-            return Categorical(network.q_values(inputs)).mode()
-
-        self._greedy = stage(best, network, only=["q"])
+    def _make_network(
+        self, q: Module | None, value_loss: ValueLoss | None, device: str | None
+    ) -> None:
+        size = self._collector.decode.size
+        self.network = network = bind(QFunction, self.engine)(
+            self._modules.make(q, size), adam=self._adam, value_loss=value_loss, device=device
+        )
+        network._layout = self._collector.layout
+        if q is not None:
+            self._modules.probe("q", network.q_values, size)
+        self._networks = {"network": network}
+        self._greedy = stage(self._best, network, only=["q"])
         self._staged_step = stage(self._step, network)
+
+    def _best(self, network: QFunction, inputs: Array) -> Array:
+        return Categorical(self._of_legal(network.q_values(inputs), inputs)).mode()
+
+    def _of_legal(self, q_values: Array, inputs: Array) -> Array:
+        legal = self._collector.layout.action_mask(inputs)
+        return q_values if legal is None else self.engine.xp.where(legal, q_values, _RULED_OUT)
 
     def _epsilon(self) -> float:
         left = max(0.0, 1 - self.steps / self.config.exploration_steps)
         return self.config.final_epsilon + (1 - self.config.final_epsilon) * left
 
-    def _explore_by_policy(self, inputs: HostArray) -> HostArray:
-        wanders = self._rng.random(len(inputs)) < self._epsilon()
-        anywhere = self._rng.integers(self._collector.decode.size, size=len(inputs))
-        if wanders.all():
-            return anywhere
-        return np.where(wanders, anywhere, self.engine.to_numpy(self._greedy(inputs)))
+    def _decide(self, inputs: HostArray, rng: np.random.Generator | None) -> Decision:
+        if rng is None:
+            return self._sane(self.engine.to_numpy(self._greedy(inputs))), None
+        wanders = rng.random(len(inputs)) < self._epsilon()
+        anywhere = self._anywhere(inputs, rng)
+        best = anywhere if wanders.all() else self._decide(inputs, None)[0]
+        return np.where(wanders, anywhere, best), None
+
+    def _deployed(self) -> tuple[dict[str, Module], Callable[[Array], tuple[Array, None]]]:
+        return {"q": self.network.q}, lambda rows: (self._best(self.network, rows), None)
 
     def _remember(self, rollout: Rollout) -> None:
         slots = self._replay.add(rollout)
@@ -110,7 +129,7 @@ class DQN(ReplayLearner[DQNConfig]):
         if priorities is not None:
             beta = config.priority_beta + (1 - config.priority_beta) * progress
             slots, weights = priorities.sample(self._rng, config.batch_size, beta)
-            batch = self._replay.batch(slots)._replace(weights=weights)
+            batch = self._batch(slots)._replace(weights=weights)
         loss, td_errors, grad_norm = self._staged_step(batch or self.sample())
         metrics = {"loss": loss, "grad_norm": grad_norm}
         if priorities is not None:
@@ -121,10 +140,11 @@ class DQN(ReplayLearner[DQNConfig]):
         return {**metrics, "epsilon": self._epsilon()}
 
     def _step(self, network: QFunction, batch: Transitions) -> TDStep[Array]:
-        following = network.target_q_values(batch.next_observations)
+        successors = batch.next_observations
+        following = self._of_legal(network.target_q_values(successors), successors)
         options = {}
         if self.config.double_dqn:
-            options["selector_q_values"] = network.q_values(batch.next_observations)
+            options["selector_q_values"] = self._of_legal(network.q_values(successors), successors)
         backup = partial(
             self._target, terminated=batch.terminated, gamma=self.config.gamma, **options
         )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,31 +15,31 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.estimators import GAE
 from rlnn_core.blocks.value_losses import ClippedValueLoss
 from rlnn_core.config.control import PPOConfig
-from rlnn_core.control.env_learner import EnvLearner, Metrics
+from rlnn_core.control.env_learner import Decision, EnvLearner, Metrics
 from rlnn_core.control.experience.normalizers import RewardScaler
-from rlnn_core.control.experience.rollout import Rollout
+from rlnn_core.control.experience.rollout import Rollout, rows_or_sequences
 from rlnn_core.control.experience.validation import checked_rollout
 from rlnn_core.control.networks.actor_critic import ActorCritic
 from rlnn_core.control.networks.network import stage
+from rlnn_core.control.networks.ppo_network import acting_modules, is_small, make_network, on_host
 from rlnn_core.control.networks.protocols import PPOStepConfig
-from rlnn_core.engine import numpy_engine
+from rlnn_core.control.networks.trunk import TrunkActorCritic
 from rlnn_core.engine.cpu_kernels.host_engine import preload
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.maths.whitening import whiten
-from rlnn_core.nn.mlp import MLP
-from rlnn_core.nn.policies import CategoricalPolicy, GaussianPolicy
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss, ValueLoss
 from rlnn_core.records import Trajectory
-from rlnn_core.runtime.contract import Adam, Forward, Module
+from rlnn_core.runtime.contract import Adam, Module, Repeating
 from rlnn_core.storage.state import Stateful, nested
 from rlnn_core.trees import map_leaves
 
 if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
+    from rlnn_core.control.experience.collector import Explorer
+    from rlnn_core.control.experience.native_collector import NativeCollector
 
-
-_WIDEST_ON_HOST = 256
+_OF_RETURNS = ("rewards", "terminated", "truncated", "mask")
 
 
 class _Batch(NamedTuple):
@@ -49,18 +50,21 @@ class _Batch(NamedTuple):
     returns: Array
     old_values: Array
     mask: Array
+    ended: Array
+    """For a recurrent policy: whether the next step starts from a blank state."""
 
 
 class PPO(EnvLearner[PPOConfig]):
-    """Proximal policy optimisation, for Box or Discrete observations and actions.
+    """Proximal policy optimisation, for Box, Discrete, MultiDiscrete or MultiBinary actions.
 
     Args:
-        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
-            environment in any reset mode.
+        env: An id, a function that makes an environment, one environment, a vector environment
+            in any reset mode, or a `FunctionalEnv`.
         config: A `PPOConfig`.
         seed: Sets the weights, the noise and the episodes, alike on every backend.
         device: Where to train. By default, the best device present.
         actor, critic: Your own native modules, as `ActorCritic` describes them.
+        cell: Your own recurrent module, `(inputs, state) -> (outputs, state)`, in place of a GRU.
         estimator: An `AdvantageEstimator`, in place of GAE.
         policy_loss: A `PolicyLoss`, in place of the clipped one.
         value_loss: A `ValueLoss`, in place of the squared error.
@@ -69,7 +73,7 @@ class PPO(EnvLearner[PPOConfig]):
     algorithm = "ppo"
     _config_type = PPOConfig
     _vital = ("loss", "grad_norm")
-    _structural = (*EnvLearner._structural, "normalize_observations")
+    _structural = (*EnvLearner._structural, "shared_trunk")
     _adjustable = (
         *("learning_rate", "schedule", "clip_eps", "clip_schedule", "entropy_coef"),
         *("entropy_schedule", "epochs", "minibatch_size", "target_kl", "scale_rewards"),
@@ -88,61 +92,59 @@ class PPO(EnvLearner[PPOConfig]):
         estimator: AdvantageEstimator | None = None,
         policy_loss: PolicyLoss | None = None,
         value_loss: ValueLoss | None = None,
+        cell: Module | None = None,
     ) -> None:
         self._configure(config)
-        super().__init__(
-            env,
-            seed,
-            device,
-            normalize_observations=self.config.normalize_observations,
-            data_parallel=self.config.data_parallel,
-        )
-        self._note_own(
-            actor=actor,
-            critic=critic,
-            estimator=estimator,
-            policy_loss=policy_loss,
-            value_loss=value_loss,
-        )
-        config, decode = self.config, self._collector.decode
-        copies = self._collector.envs.num_envs
+        config = self.config
+        super().__init__(env, seed, device, data_parallel=config.data_parallel)
+        copies = self._collector.stepper.copies
         self._require_room_for(
             f"rollout_steps={config.rollout_steps} in {copies} copies",
             config.rollout_steps * copies,
         )
         if policy_loss is not None and config.clip_schedule != "constant":
             raise ArgumentValueError("clip_schedule cannot reach your own policy_loss; drop one")
+        self._interval = config.rollout_steps
+        self._estimator = estimator or bind(GAE, self.engine)(config.gamma, config.lam)
+        self._scale_rewards = RewardScaler(config.gamma)
+        modules = {"actor": actor, "critic": critic, "cell": cell}
+        losses = {"policy_loss": policy_loss, "value_loss": value_loss}
+        make = partial(self._make, modules, device, **losses)
+        self._assemble(make, **modules, estimator=estimator, **losses)
+        preload()
+
+    def _make(
+        self,
+        own: dict[str, Module | None],
+        device: str | None,
+        policy_loss: Any,
+        value_loss: Any,
+    ) -> None:
+        config = self.config
         if value_loss is None and config.value_clip_eps is not None:
             value_loss = bind(ClippedValueLoss, self.engine)(config.value_clip_eps)
-        head = CategoricalPolicy if decode.discrete else GaussianPolicy
-        self.network = network = bind(ActorCritic, self.engine)(
-            self._modules.make(actor, decode.size, gain=0.01, head=head),
-            self._modules.make(critic, 1),
-            discrete=decode.discrete,
+        self.network = network = make_network(
+            self.engine,
+            config,
+            self._modules,
+            self._collector,
+            own,
             adam=Adam(eps=config.adam_eps),
             policy_loss=policy_loss,
             value_loss=value_loss,
             device=device,
             data_parallel=config.data_parallel,
         )
-        if actor is not None:
-            self._modules.probe("actor", lambda x: network._policy(x)[0], decode.size)
-        if critic is not None:
-            self._modules.probe("critic", network.value)
         self.actor, self.critic = network.actor, network.critic
-        self._networks, self._interval = {"network": network}, config.rollout_steps
-        self._estimator = estimator or bind(GAE, self.engine)(config.gamma, config.lam)
-        self._scale_rewards = RewardScaler(config.gamma)
-
-        def sample(network: ActorCritic, inputs: Array, noise: Array) -> Array:
-            return network._policy(inputs).sample(noise)
-
-        self._sample = stage(sample, network, only=["actor"])
-        self._on_host = None if actor is not None else _small_definition(network.actor)
-        preload()
-        self._greedy = stage(ActorCritic.deterministic_action, network, only=["actor"])
-        self._staged_batch = stage(self._batch, network, only=["actor", "critic"])
+        self._networks, acting = {"network": network}, acting_modules(network)
+        self._acts_on_host = own["actor"] is own["cell"] is None and is_small(network)
+        # A stranger's module might change a dtype at its first step, which a loop cannot carry.
+        self._loops = isinstance(self.runtime, Repeating) and all(x is None for x in own.values())
+        self._native: NativeCollector | None = None
+        self._staged_decide = stage(type(network)._decide, network, only=acting)
+        self._staged_batch = stage(self._batch, network, only=[*acting, "critic"])
         self._staged_step = stage(self._step, network)
+        self._staged_steps = stage(self._steps, network)
 
     def update(self, rollout: Rollout, *, progress: float = 0.0) -> dict[str, float]:
         """Train on a rollout of the current policy, and return metrics averaged over its steps.
@@ -152,40 +154,64 @@ class PPO(EnvLearner[PPOConfig]):
         checks.number("progress", progress, checks.UNIT)
         return self._report(self._train_on(checked_rollout(rollout, self._collector), progress))
 
-    def _explore(self, inputs: HostArray) -> HostArray:
-        return self._sane(self.engine.to_numpy(self._sample(inputs, self._noise(len(inputs)))))
+    def _collect(self, length: int) -> Rollout:
+        from rlnn_core.control.experience.native_collector import NativeCollector
 
-    def _explorer(self) -> Callable[[HostArray], HostArray]:
-        """NumPy runs a small policy in less time than any framework takes to call it."""
-        if (definition := self._on_host) is None:
+        collector = self._collector
+        self._draw_from(collector, afresh=not collector.running)
+        if not collector.running:
+            collector.start()
+        if self.config.data_parallel or not NativeCollector.suits(collector, self.runtime):
+            return collector.collect(self._explorer(), length)
+        self._native = self._native or NativeCollector(collector, self.network, self.runtime)
+        return self._native.collect(self._noise(self._rng, length, collector.stepper.copies))
+
+    def _decide(self, inputs: HostArray, rng: np.random.Generator | None) -> Decision:
+        noise = None if rng is None else self._noise(rng, len(inputs))
+        actions, state = map(self._on_host, self._staged_decide(inputs, noise))
+        return self._sane(actions), state
+
+    def _explorer(self) -> Explorer:
+        if not self._acts_on_host:
             return self._explore
-        weights = self.runtime.weights(self.actor)
+        network = on_host(self.network)
 
-        def explore(inputs: HostArray) -> HostArray:
-            policy = definition(numpy_engine.ENGINE, weights, inputs)
-            return self._sane(policy.sample(self._noise(len(inputs))))
+        def explore(inputs: HostArray) -> Decision:
+            actions, state = network._decide(inputs, self._noise(self._rng, len(inputs)))
+            return self._sane(actions), state
 
         return explore
 
-    def _noise(self, rows: int) -> HostArray:
-        if (decode := self._collector.decode).discrete:
-            return self._rng.random(rows, np.float32)
-        return self._rng.standard_normal((rows, decode.size), np.float32)
+    def _noise(self, rng: np.random.Generator, *rows: int) -> HostArray:
+        decode = self._collector.decode
+        draw = rng.random if decode.choices else rng.standard_normal
+        return draw((*rows, *decode.shape), np.float32)
+
+    def _deployed(self) -> tuple[dict[str, Module], Callable[[Array], tuple[Array, Array]]]:
+        modules = self.network._trainable.modules
+        return {name: modules[name] for name in acting_modules(self.network)}, self.network._decide
 
     def _train_on(self, rollout: Rollout, progress: float) -> list[Metrics]:
-        config, size = self.config, rollout.rewards.size
+        config = self.config
         rate = config.learning_rate * remaining_share(config.schedule, progress)
         self.network.set_learning_rate(rate)
         if config.scale_rewards:
-            rollout = rollout._replace(rewards=self._scale_rewards(rollout))
+            read = {name: self._on_host(getattr(rollout, name)) for name in _OF_RETURNS}
+            rollout = rollout._replace(rewards=self._scale_rewards(rollout._replace(**read)))
         batch, scheduled = self._staged_batch(rollout), self._scheduled(progress)
-        parts = math.ceil(size / config.minibatch_size)
+        length = config.sequence_length if self._collector.layout.memory else None
+        units = rows_or_sequences(*rollout.rewards.shape, length)
+        parts = min(math.ceil(units.size / config.minibatch_size), len(units))
         minibatches = (
             rows
             for _ in range(config.epochs)
-            for rows in np.array_split(self._rng.permutation(size), parts)
+            for rows in np.array_split(units[self._rng.permutation(len(units))], parts)
         )
         history = []
+        if self._loops and config.target_kl is None and len(units) % parts == 0:
+            stacked = self._staged_steps(batch, np.stack(list(minibatches)), scheduled)
+            columns = (self.engine.to_numpy(x).tolist() for x in stacked.values())
+            history = [dict(zip(stacked, row, strict=True)) for row in zip(*columns, strict=True)]
         for rows in minibatches:
             history.append(self._staged_step(batch, rows, scheduled))
             if config.target_kl is not None and self._drift(history[-1]) > config.target_kl:
@@ -230,18 +256,37 @@ class PPO(EnvLearner[PPOConfig]):
             mask=rollout.mask,
         )
         advantages, returns = map(flat, self._estimator(trajectory))
+        ended = None
+        if self._collector.layout.memory:
+            ended = xp.logical_or(rollout.terminated, rollout.truncated)
+            ended = flat(ended if rollout.mask is None else xp.logical_or(ended, ~rollout.mask))
         return _Batch(
-            observations, actions, log_probs, advantages, returns, values, flat(rollout.mask)
+            observations, actions, log_probs, advantages, returns, values, flat(rollout.mask), ended
         )
+
+    def _steps(
+        self, network: ActorCritic, batch: _Batch, rows: Array, scheduled: dict[str, Array]
+    ) -> dict[str, Array]:
+        return network._repeat(lambda view, x: self._step(view, batch, x, scheduled), rows)
 
     def _step(
         self, network: ActorCritic, batch: _Batch, rows: Array, scheduled: dict[str, Array]
     ) -> dict[str, Array]:
-        config, minibatch = self.config, map_leaves(lambda x: None if x is None else x[rows], batch)
+        """`rows` are [rows], or [sequences, time] with −1 beyond a short sequence's end."""
+        config, xp = self.config, self.engine.xp
+        minibatch: _Batch = map_leaves(lambda x: None if x is None else x[rows], batch)
+        if rows.ndim == 2:
+            real = rows >= 0 if batch.mask is None else xp.logical_and(rows >= 0, minibatch.mask)
+            minibatch = minibatch._replace(mask=real)
         if config.whiten_advantages:
             minibatch = minibatch._replace(advantages=whiten(minibatch.advantages, minibatch.mask))
         if self.runtime.ranks.size > 1:
             minibatch = self._own_rows(minibatch)
+        *arrays, mask, ended = minibatch
+        if isinstance(network, TrunkActorCritic) and ended is not None:
+            carries = xp.concat([xp.ones_like(ended[:, :1]), ~ended[:, :-1]], axis=1)
+            network = network.in_sequences(carries)
+            *arrays, mask = (xp.reshape(x, (-1, *x.shape[2:])) for x in (*arrays, mask))
         settings = PPOStepConfig(
             config.clip_eps,
             config.value_coef,
@@ -249,7 +294,8 @@ class PPO(EnvLearner[PPOConfig]):
             config.max_grad_norm,
             clip_value=False,
         )
-        return network.ppo_step(**minibatch._asdict(), config=settings._replace(**scheduled))
+        named = dict(zip(_Batch._fields, arrays, strict=False))
+        return network.ppo_step(**named, mask=mask, config=settings._replace(**scheduled))
 
     def _own_rows(self, minibatch: _Batch) -> _Batch:
         """A rank with none takes one that is masked, since it must still join in the step."""
@@ -264,10 +310,3 @@ class PPO(EnvLearner[PPOConfig]):
 
     def _parts(self) -> dict[str, Stateful]:
         return {**super()._parts(), "rewards": self._scale_rewards}
-
-
-def _small_definition(actor: Module) -> Forward | None:
-    body = actor.definition.body
-    return (
-        actor.definition if isinstance(body, MLP) and max(body.sizes) <= _WIDEST_ON_HOST else None
-    )

@@ -13,7 +13,7 @@ from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import bind
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.control import ReplayConfig
-from rlnn_core.control.env_learner import EnvLearner, Metrics
+from rlnn_core.control.env_learner import Decision, EnvLearner, Metrics
 from rlnn_core.control.experience.rollout import Rollout, Transitions
 from rlnn_core.control.experience.validation import checked_rollout, checked_transitions
 from rlnn_core.control.networks.critics import ContinuousQFunction
@@ -23,7 +23,7 @@ from rlnn_core.learner import Callback
 from rlnn_core.maths.schedules import remaining_share
 from rlnn_core.protocols import ValueLoss
 from rlnn_core.runtime.contract import Adam, Module
-from rlnn_core.storage.state import Stateful
+from rlnn_core.storage.state import State, Stateful, nested, part_of
 
 if TYPE_CHECKING:
     from rlnn_core.control.envs.making import AnyEnv
@@ -37,6 +37,7 @@ class ReplayLearner(EnvLearner[C]):
         *("learning_rate", "schedule", "batch_size", "learning_starts", "gradient_steps"),
     )
     _discrete = False
+    _replays = True
 
     def __init__(self, env: AnyEnv, seed: int, device: str | None, *, n_step: int = 1) -> None:
         super().__init__(env, seed, device)
@@ -45,8 +46,9 @@ class ReplayLearner(EnvLearner[C]):
         config, collector = self.config, self._collector
         if not (collector.decode.discrete if self._discrete else collector.decode.bounded):
             wanted = "a Discrete action space" if self._discrete else "a Box of bounded actions"
-            others = "sac, td3 or ppo" if self._discrete else "ppo, or dqn for a Discrete one"
-            space = collector.envs.single_action_space
+            space, others = collector.decode.space, "ppo"
+            if collector.decode.discrete or collector.decode.bounded:
+                others = "sac, td3 or ppo" if self._discrete else "dqn or ppo"
             raise EnvError(f"{self.algorithm} needs {wanted}, got {space}; use {others}")
         self._require_room_for(f"batch_size={config.batch_size}", config.batch_size)
         self._replay = ReplayBuffer(
@@ -60,7 +62,7 @@ class ReplayLearner(EnvLearner[C]):
         self._interval, self._report_steps = config.train_every, config.log_steps
 
     def learn(self, steps: int, *, callbacks: Sequence[Callback] = ()) -> Self:
-        starts, copies = self.config.learning_starts, self._collector.envs.num_envs
+        starts, copies = self.config.learning_starts, self._collector.stepper.copies
         if self.steps < checks.whole_number("steps", steps) <= starts - copies:
             self._warn_once(
                 "learning_starts",
@@ -73,11 +75,9 @@ class ReplayLearner(EnvLearner[C]):
         self._remember(checked_rollout(rollout, self._collector, bounded=True))
 
     def sample(self) -> Transitions:
-        """A uniform batch from the replay buffer."""
+        """A uniform batch from the replay buffer, normalised by any statistics as they now are."""
         self._require_memories()
-        return self._replay.batch(
-            self._rng.integers(len(self._replay), size=self.config.batch_size)
-        )
+        return self._batch(self._rng.integers(len(self._replay), size=self.config.batch_size))
 
     def update(
         self, batch: Transitions | None = None, *, progress: float = 0.0
@@ -105,16 +105,28 @@ class ReplayLearner(EnvLearner[C]):
     @abstractmethod
     def _update(self, batch: Transitions | None, progress: float) -> Metrics: ...
 
-    @abstractmethod
-    def _explore_by_policy(self, inputs: HostArray) -> HostArray: ...
+    def _batch(self, slots: HostArray) -> Transitions:
+        batch, inputs = self._replay.batch(slots), self._collector.inputs
+        if self._collector.normalizer is None:
+            return batch
+        return batch._replace(
+            observations=inputs(batch.observations),
+            next_observations=inputs(batch.next_observations),
+        )
 
-    def _explore(self, inputs: HostArray) -> HostArray:
+    def _explore(self, inputs: HostArray) -> Decision:
         if self.steps >= self.config.learning_starts:
-            return self._sane(self._explore_by_policy(inputs))
-        size = self._collector.decode.size
+            return self._decide(inputs, self._rng)
+        return self._anywhere(inputs, self._rng), None
+
+    def _anywhere(self, inputs: HostArray, rng: np.random.Generator) -> HostArray:
+        """Actions that are uniform over the legal ones."""
+        rows, size = len(inputs), self._collector.decode.size
+        if (legal := self._collector.layout.action_mask(inputs)) is not None:
+            return np.asarray(np.where(legal, rng.random((rows, size)), -1).argmax(axis=1))
         if self._discrete:
-            return self._rng.integers(size, size=len(inputs))
-        return self._rng.uniform(-1, 1, (len(inputs), size)).astype(np.float32)
+            return rng.integers(size, size=rows)
+        return rng.uniform(-1, 1, (rows, size)).astype(np.float32)
 
     def _train_on(self, rollout: Rollout, progress: float) -> list[Metrics]:
         self._remember(rollout)
@@ -129,8 +141,8 @@ class ReplayLearner(EnvLearner[C]):
         if not self._replay:
             raise ArgumentValueError("the replay buffer is empty; call remember(collect()) first")
 
-    def _normal(self, rows: int) -> Array:
-        return self._rng.standard_normal((rows, self._collector.decode.size), np.float32)
+    def _normal(self, rows: int, rng: np.random.Generator | None = None) -> Array:
+        return (rng or self._rng).standard_normal((rows, self._collector.decode.size), np.float32)
 
     def _twin_critics(
         self,
@@ -146,6 +158,7 @@ class ReplayLearner(EnvLearner[C]):
         critics = bind(ContinuousQFunction, self.engine)(
             *twins, adam=self._adam, value_loss=value_loss, device=device
         )
+        critics._layout = self._collector.layout
         policy._require_apart(critics)
         if given is not None:
             self._modules.probe("critics", lambda *x: critics.twin_q_values(*x)[1], actions=size)
@@ -153,6 +166,10 @@ class ReplayLearner(EnvLearner[C]):
 
     def _end_episodes(self) -> None:
         self._replay.end_episodes()
+
+    def _migrated(self, stored: State) -> State:
+        others = {name: x for name, x in stored.items() if not name.startswith("replay.")}
+        return {**others, **nested({"replay": self._replay.migrated(part_of(stored, "replay"))})}
 
     def _parts(self) -> dict[str, Stateful]:
         return {**super()._parts(), "replay": self._replay}

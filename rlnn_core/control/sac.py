@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from rlnn_core.arguments.binding import bind
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.controller import ControllerState
 from rlnn_core.blocks.entropy_tuner import EntropyTuner, EntropyTunerState
 from rlnn_core.config.control import SACConfig
-from rlnn_core.control.env_learner import Metrics
+from rlnn_core.control.env_learner import Decision, Metrics
 from rlnn_core.control.experience.rollout import Transitions
 from rlnn_core.control.networks.actors import StochasticPolicy
 from rlnn_core.control.networks.critics import ContinuousQFunction
@@ -32,8 +35,8 @@ class SAC(ReplayLearner[SACConfig]):
     """Soft actor-critic, for a Box of bounded actions.
 
     Args:
-        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
-            environment in any reset mode.
+        env: An id, a function that makes an environment, one environment, a vector environment
+            in any reset mode, or a `FunctionalEnv`.
         config: A `SACConfig`.
         seed: Sets the weights, the noise and the episodes, alike on every backend.
         device: Where to train. By default, the best device present.
@@ -65,7 +68,12 @@ class SAC(ReplayLearner[SACConfig]):
     ) -> None:
         self._configure(config)
         super().__init__(env, seed, device)
-        self._note_own(
+        self.tuner, self._target = self._tuner(tuner), target
+        self._target_entropy = self.config.target_entropy
+        if self._target_entropy is None:
+            self._target_entropy = continuous_target_entropy(self._collector.decode.size)
+        self._assemble(
+            partial(self._make, actor, critics, actor_loss, value_loss, device),
             actor=actor,
             critics=critics,
             value_loss=value_loss,
@@ -73,22 +81,27 @@ class SAC(ReplayLearner[SACConfig]):
             target=None if target is twin_q_target else target,
             actor_loss=None if actor_loss is sac_actor_loss else actor_loss,
         )
-        config, size = self.config, self._collector.decode.size
+
+    def _make(
+        self,
+        actor: Module | None,
+        critics: Sequence[Module] | None,
+        actor_loss: Callable[..., Array],
+        value_loss: ValueLoss | None,
+        device: str | None,
+    ) -> None:
+        size = self._collector.decode.size
         self.policy = policy = bind(StochasticPolicy, self.engine)(
             self._modules.make(actor, 2 * size, gain=0.01),
             adam=self._adam,
             actor_loss=actor_loss,
             device=device,
         )
+        policy._layout = self._collector.layout
         if actor is not None:
             self._modules.probe("actor", policy.deterministic_action, size)
         self.critics = self._twin_critics(policy, critics, value_loss, device)
         self._networks = {"policy": policy, "critics": self.critics}
-        self.tuner = self._tuner(tuner)
-        self._target = target
-        self._target_entropy = config.target_entropy
-        if self._target_entropy is None:
-            self._target_entropy = continuous_target_entropy(size)
 
         def sample(policy: StochasticPolicy, inputs: Array, noise: Array) -> Array:
             return policy.sample_actions(inputs, noise=noise).actions
@@ -97,8 +110,16 @@ class SAC(ReplayLearner[SACConfig]):
         self._greedy = stage(StochasticPolicy.deterministic_action, policy, only=["actor"])
         self._staged_step = stage(self._step, policy, self.critics)
 
-    def _explore_by_policy(self, inputs: HostArray) -> HostArray:
-        return self.engine.to_numpy(self._sample(inputs, self._normal(len(inputs))))
+    def _decide(self, inputs: HostArray, rng: np.random.Generator | None) -> Decision:
+        actions = (
+            self._greedy(inputs)
+            if rng is None
+            else self._sample(inputs, self._normal(len(inputs), rng))
+        )
+        return self._sane(self.engine.to_numpy(actions)), None
+
+    def _deployed(self) -> tuple[dict[str, Module], Callable[[Array], tuple[Array, None]]]:
+        return {"actor": self.policy.actor}, lambda rows: (self.policy._mode(rows), None)
 
     def _update(self, batch: Transitions | None, progress: float) -> Metrics:
         batch = batch or self.sample()

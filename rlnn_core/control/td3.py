@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from rlnn_core.arguments.binding import bind
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.control import TD3Config
-from rlnn_core.control.env_learner import Metrics
+from rlnn_core.control.env_learner import Decision, Metrics
 from rlnn_core.control.experience.rollout import Transitions
 from rlnn_core.control.networks.actors import DeterministicPolicy
 from rlnn_core.control.networks.critics import ContinuousQFunction
@@ -29,8 +30,8 @@ class TD3(ReplayLearner[TD3Config]):
     """Twin delayed deep deterministic policy gradient, for a Box of bounded actions.
 
     Args:
-        env: A Gymnasium id, a function that makes an environment, one environment, or a vector
-            environment in any reset mode.
+        env: An id, a function that makes an environment, one environment, a vector environment
+            in any reset mode, or a `FunctionalEnv`.
         config: A `TD3Config`.
         seed: Sets the weights, the noise and the episodes, alike on every backend.
         device: Where to train. By default, the best device present.
@@ -61,13 +62,24 @@ class TD3(ReplayLearner[TD3Config]):
     ) -> None:
         self._configure(config)
         super().__init__(env, seed, device)
-        self._note_own(
+        self._target = target
+        self._assemble(
+            partial(self._make, actor, critics, actor_loss, value_loss, device),
             actor=actor,
             critics=critics,
             value_loss=value_loss,
             target=None if target is twin_q_target else target,
             actor_loss=None if actor_loss is td3_actor_loss else actor_loss,
         )
+
+    def _make(
+        self,
+        actor: Module | None,
+        critics: Sequence[Module] | None,
+        actor_loss: Callable[..., Array],
+        value_loss: ValueLoss | None,
+        device: str | None,
+    ) -> None:
         size = self._collector.decode.size
         self.policy = policy = bind(DeterministicPolicy, self.engine)(
             self._modules.make(actor, size, gain=0.01),
@@ -75,17 +87,24 @@ class TD3(ReplayLearner[TD3Config]):
             actor_loss=actor_loss,
             device=device,
         )
+        policy._layout = self._collector.layout
         if actor is not None:
             self._modules.probe("actor", policy.act, size)
         self.critics = self._twin_critics(policy, critics, value_loss, device)
-        self._networks, self._target = {"policy": policy, "critics": self.critics}, target
+        self._networks = {"policy": policy, "critics": self.critics}
         self._greedy = stage(DeterministicPolicy.act, policy, only=["actor"])
         self._staged_critic_step = stage(self._critic_step, policy, self.critics)
         self._staged_actor_step = stage(self._actor_step, policy, self.critics)
 
-    def _explore_by_policy(self, inputs: HostArray) -> HostArray:
-        noise = self.config.exploration_noise * self._normal(len(inputs))
-        return np.asarray(np.clip(self.engine.to_numpy(self._greedy(inputs)) + noise, -1, 1))
+    def _decide(self, inputs: HostArray, rng: np.random.Generator | None) -> Decision:
+        actions = self._sane(self.engine.to_numpy(self._greedy(inputs)))
+        if rng is None:
+            return actions, None
+        noise = self.config.exploration_noise * self._normal(len(inputs), rng)
+        return np.asarray(np.clip(actions + noise, -1, 1)), None
+
+    def _deployed(self) -> tuple[dict[str, Module], Callable[[Array], tuple[Array, None]]]:
+        return {"actor": self.policy.actor}, lambda rows: (self.policy._act(rows), None)
 
     def _update(self, batch: Transitions | None, progress: float) -> Metrics:
         batch = batch or self.sample()

@@ -5,15 +5,18 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from rlnn_core.arrays import Array, HostArray, Kind
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.errors import BackendError
+from rlnn_core.trees import join_leaves, map_leaves, named_leaves
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from rlnn_core.control.deployment import Deployment
     from rlnn_core.language.protocols import LoadOptions, PretrainedModel
     from rlnn_core.runtime.contract import Runtime
 
@@ -98,6 +101,13 @@ class BaseEngine(ABC):
     def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
         """The Hugging Face model in `folder`, as a native module."""
         raise BackendError(f"the {self.name} backend loads no language models; pass model=")
+
+    def export_policy(self, policy: Deployment, path: Path) -> None:
+        """Write `policy` as a file that runs without rlnn."""
+        raise BackendError(
+            f"the {self.name} backend exports no policies; save a checkpoint, and run "
+            "rlnn export CHECKPOINT, which loads it with Torch"
+        )
 
     def overrides(self, member: str) -> bool:
         """Whether this engine brings its own `member`, such as `runtime`."""
@@ -185,6 +195,19 @@ class BaseEngine(ABC):
             decay = xp.concat([onward, decay[..., -reach:]], axis=-1)
             reach *= 2
         return x
+
+    def scan(
+        self, step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any
+    ) -> tuple[Any, Any]:
+        """`carry, outputs[t] = step(carry, inputs[t])` along the first axis, for trees of arrays.
+
+        It gives the last carry and the stacked outputs. A compiler unrolls this default.
+        """
+        outputs = []
+        for t in range(next(named_leaves(inputs))[1].shape[0]):
+            carry, output = step(carry, map_leaves(itemgetter((t, ...)), inputs))
+            outputs.append(output)
+        return carry, join_leaves(self.xp.stack, outputs)
 
     def fused(
         self, name: str, arrays: Sequence[Array], settings: Sequence[Any]

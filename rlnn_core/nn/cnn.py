@@ -57,6 +57,33 @@ class Stem:
             sides = tuple(math.ceil((side - layer.kernel) / layer.stride) + 1 for side in sides)
         return math.prod(sides) * self.layers[-1].channels
 
+    def init(self, rng: np.random.Generator, prefix: str = "") -> dict[str, HostArray]:
+        """Kernels are [outputs, height, width, inputs]."""
+        weights: dict[str, HostArray] = {}
+        inputs = self.shape[0 if self.channels_first else -1]
+        for index, (channels, kernel, _) in enumerate(self.layers):
+            flat = orthogonal(rng, channels, kernel * kernel * inputs, HIDDEN_GAIN)
+            weights[f"{prefix}kernel{index}"] = flat.reshape(channels, kernel, kernel, inputs)
+            weights[f"{prefix}kernel_bias{index}"] = np.zeros(channels, np.float32)
+            inputs = channels
+        return weights
+
+    def __call__(
+        self, engine: BaseEngine, weights: Mapping[str, Array], images: Array, prefix: str = ""
+    ) -> Array:
+        """[..., *shape] to [..., features]."""
+        xp, batch = engine.xp, images.shape[:-3]
+        if tuple(images.shape[-3:]) != self.shape:
+            raise ShapeError(
+                f"this network takes images of {self.shape}, got {tuple(images.shape)}"
+            )
+        x = xp.reshape(images, (math.prod(batch), *self.shape))
+        x = xp.permute_dims(x, (0, 2, 3, 1)) if self.channels_first else x
+        for index, layer in enumerate(self.layers):
+            kernel, bias = (weights[f"{prefix}{name}{index}"] for name in ("kernel", "kernel_bias"))
+            x = engine.relu(engine.conv2d(_covered(xp, x, layer), kernel, bias, layer.stride))
+        return xp.reshape(x, (*batch, self.features))
+
 
 @dataclass(frozen=True)
 class CNN:
@@ -70,31 +97,12 @@ class CNN:
         return self.head.outputs
 
     def init(self, rng: np.random.Generator) -> dict[str, HostArray]:
-        """Kernels are [outputs, height, width, inputs]."""
-        weights: dict[str, HostArray] = {}
-        inputs = self.stem.shape[0 if self.stem.channels_first else -1]
-        for index, (channels, kernel, _) in enumerate(self.stem.layers):
-            flat = orthogonal(rng, channels, kernel * kernel * inputs, HIDDEN_GAIN)
-            weights[f"kernel{index}"] = flat.reshape(channels, kernel, kernel, inputs)
-            weights[f"kernel_bias{index}"] = np.zeros(channels, np.float32)
-            inputs = channels
-        return {**weights, **self.head.init(rng)}
+        return {**self.stem.init(rng), **self.head.init(rng)}
 
     def __call__(
         self, engine: BaseEngine, weights: Mapping[str, Array], images: Array, *rest: Array
     ) -> Array:
-        xp, stem = engine.xp, self.stem
-        if tuple(images.shape[-3:]) != stem.shape:
-            raise ShapeError(
-                f"this network takes images of {stem.shape}, got {tuple(images.shape)}"
-            )
-        batch = images.shape[:-3]
-        x = xp.reshape(images, (math.prod(batch), *stem.shape))
-        x = xp.permute_dims(x, (0, 2, 3, 1)) if stem.channels_first else x
-        for index, layer in enumerate(stem.layers):
-            kernel, bias = weights[f"kernel{index}"], weights[f"kernel_bias{index}"]
-            x = engine.relu(engine.conv2d(_covered(xp, x, layer), kernel, bias, layer.stride))
-        return self.head(engine, weights, xp.reshape(x, (*batch, stem.features)), *rest)
+        return self.head(engine, weights, self.stem(engine, weights, images), *rest)
 
 
 def _covered(xp: Namespace, images: Array, layer: Convolution) -> Array:

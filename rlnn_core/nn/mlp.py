@@ -13,6 +13,7 @@ import numpy as np
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ShapeError
+from rlnn_core.nn.attention import layer_norm
 
 Activation: TypeAlias = Literal["tanh", "relu"]
 HIDDEN_GAIN = math.sqrt(2)
@@ -26,6 +27,8 @@ class MLP:
     activation: Activation = "tanh"
     output_gain: float = 1.0
     output_activation: Activation | None = None
+    layer_norm: bool = False
+    """Whether a LayerNorm comes before each activation."""
 
     @property
     def outputs(self) -> int:
@@ -38,6 +41,9 @@ class MLP:
             gain = self.output_gain if layer == len(self.sizes) - 2 else HIDDEN_GAIN
             weights[f"weight{layer}"] = orthogonal(rng, outputs, inputs, gain)
             weights[f"bias{layer}"] = np.zeros(outputs, np.float32)
+            if self.layer_norm and self._activation(layer):
+                weights[f"norm_weight{layer}"] = np.ones(outputs, np.float32)
+                weights[f"norm_bias{layer}"] = np.zeros(outputs, np.float32)
         return weights
 
     def __call__(self, engine: BaseEngine, weights: Mapping[str, Array], *inputs: Array) -> Array:
@@ -45,13 +51,20 @@ class MLP:
             shapes = " and ".join(str(tuple(x.shape)) for x in inputs)
             raise ShapeError(f"this network takes {self.sizes[0]} features in all, got {shapes}")
         x = inputs[0] if len(inputs) == 1 else engine.xp.concat(list(inputs), axis=-1)
-        last = len(self.sizes) - 2
-        for layer in range(last + 1):
-            activation = self.output_activation if layer == last else self.activation
-            linear = engine.linear_relu if activation == "relu" else engine.linear
-            x = linear(x, weights[f"weight{layer}"], weights[f"bias{layer}"])
+        for layer in range(len(self.sizes) - 1):
+            activation = self._activation(layer)
+            weight, bias = weights[f"weight{layer}"], weights[f"bias{layer}"]
+            if self.layer_norm and activation:
+                norm = weights[f"norm_weight{layer}"], weights[f"norm_bias{layer}"]
+                x = layer_norm(engine.xp, engine.linear(x, weight, bias), *norm)
+                x = engine.relu(x) if activation == "relu" else x
+            else:
+                x = (engine.linear_relu if activation == "relu" else engine.linear)(x, weight, bias)
             x = engine.xp.tanh(x) if activation == "tanh" else x
         return x
+
+    def _activation(self, layer: int) -> Activation | None:
+        return self.output_activation if layer == len(self.sizes) - 2 else self.activation
 
 
 def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> HostArray:

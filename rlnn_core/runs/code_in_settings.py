@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rlnn_core.config.settings import Settings
+from rlnn_core.config.wrapper_names import NamedWrapper
 
 _NAME_CODE = ("env", "callbacks", "rewards", "listeners", "unfreeze_epoch")
 
@@ -21,13 +22,11 @@ class Reference(NamedTuple):
 
     @property
     def source(self) -> str:
-        return (
-            self.text.partition(":")[0] if self.setting == "env" else self.text.rpartition(":")[0]
-        )
+        return self.text.rpartition(":")[0]
 
     @property
     def is_file(self) -> bool:
-        return self.setting != "env" and self.source.endswith(".py")
+        return self.source.endswith(".py")
 
     def places(self) -> list[Path]:
         """The file, or each package and module on the way to it."""
@@ -57,6 +56,9 @@ def references(settings: Settings) -> Iterator[Reference]:
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Settings):
                 yield from references(item)
+            elif setting.name == "wrappers":
+                if ":" in (name := NamedWrapper.read(item).name):
+                    yield Reference(setting.name, name)
             elif setting.name in _NAME_CODE and isinstance(item, str) and ":" in item:
                 yield Reference(setting.name, item)
 

@@ -30,6 +30,10 @@ class RunLearner(Protocol):
 
     def save(self, path: Path, *, notes: Mapping[str, object]) -> None: ...
 
+    def _save(
+        self, path: Path, notes: Mapping[str, object] | None, *, replay: bool = True
+    ) -> None: ...
+
     def load(self, path: Path, *, replay: bool) -> Record: ...
 
     def close(self) -> None: ...
@@ -61,7 +65,8 @@ class Job(ABC, Generic[C, L]):
         """The learner, as it is before any training."""
 
     @abstractmethod
-    def score(self, learner: L) -> float: ...
+    def score(self, learner: L) -> float | None:
+        """None if the settings skip evaluation."""
 
     @abstractmethod
     def describe(self, score: float) -> str: ...
@@ -76,6 +81,13 @@ class Job(ABC, Generic[C, L]):
     @abstractmethod
     def export(self, learner: L, folder: Path) -> None:
         """Write the trained model in the form in which it is used."""
+
+    def merit(self, record: Record) -> tuple[str, float] | None:
+        """The name and value of what ranks a checkpoint, if the run keeps its best."""
+        return None
+
+    def preferred_backend(self) -> str | None:
+        return None
 
     def resolved(self) -> dict[str, object]:
         return {"algorithm": self.algorithm, **asdict(self.config)}

@@ -1,4 +1,4 @@
-"""A run's log: JSON lines, and on request TensorBoard's events."""
+"""A run's log: JSON lines, and on request TensorBoard's events and other trackers."""
 
 import json
 from collections.abc import Mapping
@@ -6,33 +6,47 @@ from pathlib import Path
 from typing import Any
 
 from rlnn_core.arguments import checks
+from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import RunFolderError
 from rlnn_core.learner import Record
 from rlnn_core.runs.board import Board
 from rlnn_core.runs.run_folder import LOG, RunFolder
+from rlnn_core.runs.trackers import Tracker
 from rlnn_core.storage.files import replace_file, writing
 
 
 class Log:
-    def __init__(self, folder: RunFolder, steps: int, *, lines: bool, board: bool) -> None:
-        """Lines beyond `steps` go: they tell of training that no checkpoint kept."""
-        self._folder, self._lines = folder, lines
-        if lines and (path := folder.path / LOG).exists():
+    def __init__(
+        self, folder: RunFolder, steps: int, config: RunConfig | None, *, lines: bool
+    ) -> None:
+        """Lines beyond `steps` go: they tell of training that no checkpoint kept.
+
+        Without a `config`, as on any rank but the first, it writes nothing.
+        """
+        self._folder, self._lines = folder, lines and config is not None
+        if self._lines and (path := folder.path / LOG).exists():
             kept = [record for record in read_log(path) if record["steps"] <= steps]
             replace_file(path, lambda new: new.write_text("".join(map(_line, kept))))
-        self._board = Board(folder.path / "tensorboard", steps) if board else None
+        self._trackers: list[Board | Tracker] = []
+        if config is not None:
+            self._trackers += (
+                [Board(folder.path / "tensorboard", steps)] if config.tensorboard else []
+            )
+            self._trackers += [
+                Tracker(x, folder.path, config) for x in dict.fromkeys(config.trackers)
+            ]
 
     def write(self, record: Record) -> None:
         if self._lines:
             path = self._folder.path / LOG
             with writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(_line(record))
-        if self._board is not None:
-            self._board.write(record)
+        for tracker in self._trackers:
+            tracker.write(record)
 
     def close(self) -> None:
-        if self._board is not None:
-            self._board.close()
+        for tracker in self._trackers:
+            tracker.close()
 
 
 def read_log(path: Path) -> list[dict[str, Any]]:

@@ -13,6 +13,7 @@ from rlnn_core.errors import ConfigError, DivergedError, RewardError, RunFolderE
 from rlnn_core.learner import Callback, Record
 from rlnn_core.ranks import Ranks
 from rlnn_core.runs import trust
+from rlnn_core.runs.best import Best
 from rlnn_core.runs.job import C, Job, L
 from rlnn_core.runs.log import Log
 from rlnn_core.runs.run_folder import CONFIG, SUMMARY, RunFolder
@@ -45,6 +46,9 @@ class Loop(Generic[C, L]):
         self._initial_score: float | None = notes.get("initial_score")
         self._logged_steps, self._clock = learner.steps, 0.0
         self._saved_steps = learner.steps if notes else None
+        self._is_new = not notes
+        self._best = Best(job, learner, folder)
+        self._latest: Record = {}
 
     def run(self) -> int:
         """Returns the exit status."""
@@ -55,7 +59,7 @@ class Loop(Generic[C, L]):
             f"{job.config.device}, in {path}{resumed}",
             file=TERMINAL.out,
         )
-        if self._initial_score is None:
+        if self._is_new or (self._initial_score is None and not learner.steps):
             trained = job.prepare(learner)
             self._initial_score = job.score(learner)
             if trained:
@@ -80,7 +84,9 @@ class Loop(Generic[C, L]):
             job.export(learner, self._folder.path)
         except RunFolderError as error:
             raise RunFolderError(f"{error}. The run is saved; {self._resume}") from error
-        self._summarise(job.score(learner))
+        score = job.score(learner)
+        self._best.consider({**self._latest, "score": score}, self._notes())
+        self._summarise(score)
         return 0
 
     @property
@@ -96,8 +102,9 @@ class Loop(Generic[C, L]):
 
     def _learn(self) -> None:
         job, learner, writes = self._job, self._learner, self._ranks.rank == 0
-        lines, board = job.keeps_log() and writes, job.config.tensorboard and writes
-        log = Log(self._folder, learner.steps, lines=lines, board=board)
+        log = Log(
+            self._folder, learner.steps, job.config if writes else None, lines=job.keeps_log()
+        )
         job.begin(learner)
         done = min(learner.steps, job.total)
         bar = tqdm(
@@ -111,17 +118,22 @@ class Loop(Generic[C, L]):
 
         def on_record(_: object, record: Record) -> None:
             self._seconds += time.perf_counter() - self._clock
-            failure = self._call_back(record)
             before, self._logged_steps = self._logged_steps, learner.steps
             lines, caption = job.logged(learner, record, before)
+            self._latest = dict(lines[0])
+            unlogged = record.keys() - lines[0].keys()
+            failure = self._call_back(whole := {**record, **lines[0]})
+            lines[0] = {name: x for name, x in whole.items() if name not in unlogged}
             for line in lines:
                 log.write({**line, "seconds": round(self._seconds, 3)})
             bar.set_postfix_str(caption, refresh=False)
             bar.update(min(learner.steps, job.total) - bar.n)
             if failure:
                 raise _CallbackError(failure)
-            if job.checkpoint_due(learner, before):
+            if is_due := job.checkpoint_due(learner, before):
                 self._save()
+            if is_due or "score" in self._latest:
+                self._best.consider(self._latest, self._notes())
             self._clock = time.perf_counter()
 
         with closing(log), bar:
@@ -145,9 +157,9 @@ class Loop(Generic[C, L]):
         """The folder takes on a resume's settings only now that they have trained without fault."""
         job, learner, folder = self._job, self._learner, self._folder
         if is_new := learner.steps != self._saved_steps:
-            notes = {"train_seconds": self._seconds, "initial_score": self._initial_score}
-            path = folder.checkpoint_path(job.checkpoint_number(learner))
-            learner.save(path, notes={**notes, "total": job.total})
+            learner.save(
+                folder.checkpoint_path(job.checkpoint_number(learner)), notes=self._notes()
+            )
             self._saved_steps = learner.steps
 
         def tidy() -> None:
@@ -160,7 +172,11 @@ class Loop(Generic[C, L]):
 
         self._ranks.first(tidy)
 
-    def _summarise(self, final_score: float) -> None:
+    def _notes(self) -> Record:
+        timing = {"train_seconds": self._seconds, "initial_score": self._initial_score}
+        return {**timing, "total": self._job.total}
+
+    def _summarise(self, final_score: float | None) -> None:
         job, config, steps = self._job, self._job.config, self._learner.steps
         summary = {
             "algorithm": job.algorithm,
@@ -172,11 +188,11 @@ class Loop(Generic[C, L]):
             "train_seconds": self._seconds,
             "initial_score": self._initial_score,
             "final_score": final_score,
+            **self._best.summary(),
             **job.details(self._learner),
         }
         self._ranks.first(lambda: self._folder.save(SUMMARY, summary))
-        print(
-            f"{job.describe(final_score)}, from {self._initial_score:.4g}, "
-            f"after {steps} {job.unit}s in {self._seconds:.1f} s",
-            file=TERMINAL.out,
-        )
+        result = "Not evaluated" if final_score is None else job.describe(final_score)
+        if final_score is not None and self._initial_score is not None:
+            result += f", from {self._initial_score:.4g}"
+        print(f"{result}, after {steps} {job.unit}s in {self._seconds:.1f} s", file=TERMINAL.out)

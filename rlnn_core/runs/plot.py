@@ -16,8 +16,9 @@ from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import ArgumentValueError, RunFolderError, suggestion
+from rlnn_core.runs.interquartile import summarised
 from rlnn_core.runs.log import read_log
-from rlnn_core.runs.run_folder import LOG, RunFolder
+from rlnn_core.runs.run_folder import CONFIG, LOG, RunFolder
 from rlnn_core.runs.terminal import printable
 from rlnn_core.storage.files import replace_file
 
@@ -27,6 +28,7 @@ _INCIDENTAL = {"seed", "run_name", "output_dir", "save_steps", "eval_steps"} | (
 )
 _FORMATS = ("png", "svg", "pdf")
 _COLUMNS = 2
+_MOST_POINTS = 400
 _LABEL_SETTINGS = 3
 
 
@@ -42,7 +44,7 @@ def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
     if (kind := out.suffix[1:].lower()) not in _FORMATS:
         raise ArgumentValueError(f"--out must be a file that ends in .png, .svg or .pdf, got {out}")
     panels = defaultdict(list)
-    for folder in folders:
+    for folder in (run for given in folders for run in _runs_in(given)):
         algorithm, config = RunFolder(folder).config()
         settings = {name: x for name, x in asdict(config).items() if name not in _INCIDENTAL}
         name, steps, values = _series(folder / LOG, metric)
@@ -55,6 +57,12 @@ def plot(folders: Sequence[Path], out: Path, metric: str | None) -> None:
         axes = figure.add_subplot(rows, columns, place, **labels)
         _draw(axes, curves)
     replace_file(out, lambda partial: figure.savefig(partial, format=kind, dpi=110))
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    """A run itself, or the runs of a sweep."""
+    inside = sorted(path.parent for path in folder.glob(f"*/{LOG}"))
+    return [folder] if (folder / CONFIG).exists() else inside or [folder]
 
 
 def _series(log: Path, metric: str | None) -> tuple[str, HostArray, HostArray]:
@@ -79,14 +87,14 @@ def _draw(axes: Axes, curves: Sequence[_Curve]) -> None:
         groups[tuple(f"{name}={curve.settings[name]}" for name in varied)].append(curve)
     for words, group in groups.items():
         steps = np.unique(np.concatenate([curve.steps for curve in group]))
+        if len(group) > 1 and len(steps) > _MOST_POINTS:
+            steps = np.linspace(steps[0], steps[-1], _MOST_POINTS)
         table = [np.interp(steps, c.steps, c.values, left=np.nan, right=np.nan) for c in group]
         label = ", ".join(words[:_LABEL_SETTINGS]) or str(group[0].settings["backend"])
-        label += f" ({len(group)} runs)" * (len(group) > 1)
+        label += f" (IQM of {len(group)} runs, 95% interval)" * (len(group) > 1)
         marker = "o" if len(steps) == 1 else ""
-        (line,) = axes.plot(
-            steps, np.nanmedian(table, axis=0), label=printable(label), marker=marker
-        )
-        low, high = np.nanmin(table, axis=0), np.nanmax(table, axis=0)
+        middle, low, high = summarised(np.array(table))
+        (line,) = axes.plot(steps, middle, label=printable(label), marker=marker)
         axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small")

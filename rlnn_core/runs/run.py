@@ -1,8 +1,9 @@
-"""Starting, resuming and scoring a run."""
+"""Starting, resuming, scoring and exporting a run."""
 
 import logging
 import pkgutil
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,25 +70,63 @@ def resume(
 
 
 def evaluate(
-    folder: RunFolder, algorithm: str, config: RunConfig, *, trust_code: bool = False
+    folder: RunFolder,
+    algorithm: str,
+    config: RunConfig,
+    *,
+    trust_code: bool = False,
+    checkpoint: Path | None = None,
+    video: Path | None = None,
 ) -> None:
+    """Score `checkpoint`, by default the latest."""
+    with _trained(folder, algorithm, config, trust_code, checkpoint) as (job, learner, source):
+        if video is not None:
+            if not hasattr(job, "video"):
+                raise ConfigError(f"--video does not apply to {algorithm}")
+            job.video = video
+        print(f"{source}, with {job.config.backend} on {job.config.device}", file=TERMINAL.out)
+        if (score := job.score(learner)) is None:
+            raise ConfigError("this run skips evaluation; add eval_episodes=20, or another number")
+        print(job.describe(score), file=TERMINAL.out)
+
+
+def export(
+    folder: RunFolder,
+    algorithm: str,
+    config: RunConfig,
+    out: Path,
+    *,
+    trust_code: bool = False,
+    checkpoint: Path | None = None,
+) -> None:
+    """Write a policy for deployment, whichever backend trained it."""
+    if not hasattr(config, "env"):
+        raise ConfigError(f"a {algorithm} run has no policy to export; its folder holds its model")
+    config = replace(config, backend="torch", device="cpu")
+    with _trained(folder, algorithm, config, trust_code, checkpoint) as (_, learner, source):
+        learner.export(out)  # type: ignore[attr-defined]
+        print(f"{out}, from {source}", file=TERMINAL.out)
+
+
+@contextmanager
+def _trained(
+    folder: RunFolder, algorithm: str, config: RunConfig, trust_code: bool, checkpoint: Path | None
+) -> Iterator[tuple[Job[RunConfig, RunLearner], RunLearner, Path]]:
     if not trust_code:
         trust.admit(folder, config, training=False)
-    latest = _latest(folder)
-    job = _job(algorithm, config, latest)
+    chosen = checkpoint or _latest(folder)
+    job = _job(algorithm, config, chosen)
     for name in job.splitting:
         if getattr(config, name) != getattr(folder.config()[1], name):
             _log.warning("another %s holds out other data, which the run may have trained on", name)
     with closing(_build(job, training=False)) as learner:
-        if latest is not None:
+        if checkpoint is not None:
+            learner.load(checkpoint, replay=False)
+        elif chosen is not None:
             _load(learner, folder, replay=False)
         elif not job.load_exported(learner, folder.path):
             raise CheckpointError(f"{folder.path} holds no checkpoint")
-        print(
-            f"{latest or folder.path}, with {job.config.backend} on {job.config.device}",
-            file=TERMINAL.out,
-        )
-        print(job.describe(job.score(learner)), file=TERMINAL.out)
+        yield job, learner, chosen or folder.path
 
 
 def _job(
@@ -112,11 +151,15 @@ def _locked(folder: RunFolder) -> AbstractContextManager[None]:
 def _callbacks(config: RunConfig) -> list[Callback]:
     if config.tensorboard:
         require_extra("tensorboard", "tensorboardX")
+    for tracker in config.trackers:
+        require_extra(tracker, tracker)
     return [find_function("callbacks", reference) for reference in config.callbacks]
 
 
 def _build(job: Job[C, L], *, training: bool = True) -> L:
-    engine, device = hardware.choose(job.config.backend, job.config.device)
+    engine, device = hardware.choose(
+        job.config.backend or job.preferred_backend(), job.config.device
+    )
     job.config = replace(job.config, backend=engine.name, device=device)
     learner = job.build(engine, device, training=training)
     learner._in_a_run = True

@@ -15,11 +15,12 @@ from rlnn_core.config.run import RunConfig
 from rlnn_core.config.sources import merge
 from rlnn_core.errors import ConfigError, RunFolderError
 from rlnn_core.runs.algorithms import ALGORITHMS
-from rlnn_core.storage.checkpoint import MANIFEST
+from rlnn_core.storage.checkpoint import MANIFEST, open_checkpoint
 from rlnn_core.storage.files import as_json, read_versioned, replace_json, writing
 
 FORMAT_VERSION = 1
 CONFIG, LOG, SUMMARY = "config.resolved.json", "training_log.jsonl", "summary.json"
+BEST = "best"
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 _log = logging.getLogger("rlnn")
 
@@ -117,6 +118,36 @@ class RunFolder:
         matches = {path: _CHECKPOINT.fullmatch(path.name) for path in self.path.iterdir()}
         numbered = [(int(found[1]), path) for path, found in matches.items() if found]
         return [path for _, path in sorted(numbered) if path.is_dir()]
+
+
+class LoneCheckpoint(RunFolder):
+    """A checkpoint with no run around it, as `save` writes. Its settings are its own."""
+
+    def config(self) -> tuple[str, RunConfig]:
+        about = open_checkpoint(self.path).about
+        if (algorithm := str(about.get("algorithm"))) not in ALGORITHMS:
+            raise RunFolderError(
+                f"{self.path} is of an algorithm that this rlnn lacks: {algorithm}"
+            )
+        if about.get("own"):
+            raise RunFolderError(
+                f"{self.path} was made with your own {about['own'][0]}, so load it from Python, "
+                "with from_checkpoint"
+            )
+        own = {name: about[name] for name in ("env", "seed") if name in about}
+        stored = {**about.get("config", {}), **own, "backend": about.get("backend")}
+        return algorithm, merge(ALGORITHMS[algorithm].config(), stored, nulls=True)
+
+
+def run_or_checkpoint(path: Path) -> tuple[RunFolder, Path | None]:
+    """The run that `path` is or lies in, and the checkpoint if it is one."""
+    if not (path / MANIFEST).is_file():
+        return RunFolder(path), None
+    around = Path(os.path.normpath(path / ".."))
+    is_the_runs = path.absolute().name == BEST or _CHECKPOINT.fullmatch(path.absolute().name)
+    return RunFolder(around) if is_the_runs and (around / CONFIG).is_file() else LoneCheckpoint(
+        path
+    ), path
 
 
 def require_unused(path: Path) -> None:

@@ -12,6 +12,7 @@ from importlib.machinery import all_suffixes
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+from rlnn_core.config.recipes import is_in_a_recipe
 from rlnn_core.config.references import find_function, is_importable
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import RunFolderError
@@ -21,9 +22,9 @@ from rlnn_core.storage.files import read_versioned, replace_json
 
 FORMAT_VERSION = 1
 SIGNATURE = "signature.json"
-_PASS_ARGUMENTS = ("chat_template_kwargs", "ray_address")
+_PASS_ARGUMENTS = ("chat_template_kwargs", "ray_address", "env_kwargs", "wrappers", "trackers")
 """Their values reach other code as they are. A Ray cluster answers with pickles."""
-_ONLY_IN_TRAINING = ("callbacks", "ray_address")
+_ONLY_IN_TRAINING = ("callbacks", "ray_address", "trackers")
 _GIVEN_TO_REWARDS = {"prompts", "completions", "completion_ids"}
 _log = logging.getLogger("rlnn")
 
@@ -49,7 +50,8 @@ def admit(folder: RunFolder, config: RunConfig, *, training: bool) -> bool:
     unused = () if training else _ONLY_IN_TRAINING
     for name in _PASS_ARGUMENTS:
         value = getattr(stored, name, None)
-        if value and value == getattr(config, name) and name not in unused:
+        is_harmless = name in unused or is_in_a_recipe(name, value)
+        if value and value == getattr(config, name) and not is_harmless:
             raise _refusal(folder, f"{name}={value!r} would be passed to code", name)
     wanted = set(references(config))
     named = [
@@ -63,6 +65,9 @@ def admit(folder: RunFolder, config: RunConfig, *, training: bool) -> bool:
         if each.setting == "rewards" and not _is_a_reward(each):
             reason = f"{each.text} is no reward function, and would be called with the data"
             raise _refusal(folder, reason, each.setting)
+        if each.setting == "env" and not _is_an_env(each):
+            reason = f"{each.text} is in no file of yours, and would be called"
+            raise _refusal(folder, reason, each.setting)
     return False
 
 
@@ -72,7 +77,7 @@ def _brought(folder: RunFolder, reference: Reference) -> list[Path]:
 
 def _exposes(folder: RunFolder, reference: Reference) -> bool:
     """Loading it puts the working folder on the path, where any later import may find a module."""
-    if reference.setting == "env" or (not reference.is_file and is_importable(reference.source)):
+    if not reference.is_file and is_importable(reference.source):
         return False
     here, suffixes = Path.cwd(), all_suffixes()
     if lies_in(here, folder.path):
@@ -91,6 +96,18 @@ def _is_a_reward(reference: Reference) -> bool:
         is_own = inspect.isfunction(function) and reference.is_at(function.__code__.co_filename)
         return bool(_GIVEN_TO_REWARDS & parameters.keys()) or (takes_all and is_own)
     return False
+
+
+def _is_an_env(reference: Reference) -> bool:
+    """An id, or a factory of the user's own. `os:abort` is a function of no arguments too."""
+    from rlnn_core.control.envs.making import factory_named
+
+    if (factory := factory_named(reference.text)) is None:
+        return True
+    is_a_class = isinstance(factory, type) and all(hasattr(factory, x) for x in ("reset", "step"))
+    return is_a_class or (
+        inspect.isfunction(factory) and reference.is_at(factory.__code__.co_filename)
+    )
 
 
 def _refusal(folder: RunFolder, reason: str, setting: str) -> RunFolderError:

@@ -185,6 +185,16 @@ class Runtime(Protocol):
         """
 
 
+@runtime_checkable
+class Repeating(Protocol):
+    """A runtime whose compiler can hold a loop of training steps, which spares a call for each."""
+
+    def repeat(
+        self, fn: Callable[..., R], holders: Sequence[Module | Optimizer], inputs: object
+    ) -> R:
+        """In staged code, `fn(*holders, row)` for each row of `inputs`, with outputs stacked."""
+
+
 def as_on_rank_zero(runtime: Runtime, module: Module) -> Module:
     """`module`, given rank 0's weights."""
     if runtime.ranks.size > 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.records import Loss
-from rlnn_core.runtime.contract import Adam, Module, Optimizer, Runtime
+from rlnn_core.runtime.contract import Adam, Module, Optimizer, Repeating, Runtime
 from rlnn_core.storage.state import nested, part_of
 
 R = TypeVar("R")
@@ -67,6 +67,18 @@ class Trainable:
 
     def apply(self, learning_rate: Array) -> Array:
         return self._started().apply(learning_rate)
+
+    def repeat(self, fn: Callable[[Trainable, Array], R], inputs: object) -> R:
+        """In staged code, `fn(self, row)` for each row of `inputs`, as one compiled loop."""
+        if not isinstance(runtime := self.runtime, Repeating):
+            raise RuntimeError("this runtime compiles no loops")
+
+        def once(*arguments: Module) -> R:
+            *modules, optimizer, row = arguments
+            traced = dict(zip(self.modules, modules, strict=True))
+            return fn(Trainable(self.runtime, traced, self.trained, optimizer), row)
+
+        return runtime.repeat(once, [*self.modules.values(), self._started()], inputs)
 
     def weights(self, *, trained: bool = False) -> ByModule:
         return {name: self.runtime.weights(x, trained=trained) for name, x in self.modules.items()}

@@ -214,7 +214,7 @@ class RealDraw(Draw):
             picked = SETTINGS[name](self._plan)
         elif name == "weights" and isinstance(picked, tuple) and sum(picked) != 1:
             picked = tuple(self.choice(1, 1, -1) * decades(self._plan, -3, 2) for _ in picked)
-        if self._drift and isinstance(picked, float):
+        if self._drift and isinstance(picked, float) and math.isfinite(picked):
             picked -= self._drift * (picked - (picked > 1))  # It stays on its side of 1.
         return picked  # type: ignore[no-any-return]
 

@@ -1,55 +1,86 @@
-"""Steps a vector environment, and gives the same transitions under each of its reset modes."""
+"""Gathers rollouts from an environment, in the networks' units."""
 
+from collections import deque
 from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.control.envs.spaces import ActionDecoder, ObservationEncoder
-from rlnn_core.control.envs.vector import Vector
+from rlnn_core.control.envs.stepping import Stepper
 from rlnn_core.control.experience.normalizers import ObservationNormalizer
 from rlnn_core.control.experience.rollout import Rollout, along_time
-from rlnn_core.errors import DivergedError, EnvError
+from rlnn_core.errors import DivergedError
+
+Explorer: TypeAlias = Callable[[HostArray], tuple[HostArray, Any]]
+"""From a network's inputs to actions, and a recurrent policy's next state or else None."""
+
+_RECENT_EPISODES = 20
 
 
 class Collector:
+    """With `normalize_later`, a rollout is not normalised, since it will outlive the statistics."""
+
     def __init__(
-        self, envs: Vector, seed: int, *, images: bool = False, normalize: bool = False
+        self, stepper: Stepper, seed: int, *, normalize: bool = False, normalize_later: bool = False
     ) -> None:
-        if "autoreset_mode" not in envs.metadata:
-            raise EnvError(
-                f"{envs} does not say how it resets; set its metadata['autoreset_mode'] to a "
-                "gymnasium.vector.AutoresetMode"
-            )
-        self.envs = envs
-        self.encode = ObservationEncoder(envs.single_observation_space, images=images)
-        self.decode = ActionDecoder(envs.single_action_space)
-        self.normalizer = ObservationNormalizer(self.encode.encoded_shape) if normalize else None
+        self.stepper, self.encode, self.decode = stepper, stepper.encode, stepper.decode
+        self.layout = layout = self.encode.layout
+        """A recurrent learner adds its state to this."""
+        shape = (layout.features,) if layout.choices else layout.shape
+        self.normalizer = ObservationNormalizer(shape) if normalize else None
+        self.normalizes_later = normalize and normalize_later
         self.steps = 0
         """Environment steps so far, over all copies."""
         self.running = False
         """Whether the episodes go on. If not, the next step starts new ones."""
+        self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self._seed = seed
-        self._mode = AutoresetMode(envs.metadata["autoreset_mode"])
         self._episode_returns: list[float] = []
 
-    def collect(self, policy: Callable[[HostArray], HostArray], length: int) -> Rollout:
-        """`length` steps of every copy, acting by `policy(network inputs)`."""
+    def start(self) -> None:
+        # The step count is in the seed so that a resumed run does not replay its first episodes.
+        self._observations = self.stepper.reset(self._seed + self.steps)
+        self.require_finite("observation", self._observations)
+        self._state, self._acts = self.blank_state(self.stepper.copies), None
+        self.running = True
+
+    def collect(self, policy: Explorer, length: int) -> Rollout:
+        """`length` steps of every copy."""
         if not self.running:
-            self._start()
+            self.start()
         self.running = False  # An error leaves the copies in an unknown state.
         steps = [self._step(policy) for _ in range(length)]
         self.running = True
         return along_time(steps)
 
-    def inputs(self, encoded: HostArray, *, learning: HostArray | bool = False) -> HostArray:
-        """Observations as a network sees them. The normaliser first takes in `learning` rows."""
-        if self.normalizer is None:
-            return encoded
-        if learning is not False:
-            self.normalizer.take_in(encoded if learning is True else encoded[learning])
-        return self.normalizer(encoded)
+    def blank_state(self, rows: int) -> HostArray | None:
+        return np.zeros((rows, self.layout.memory), np.float32) if self.layout.memory else None
+
+    def inputs(self, encoded: HostArray, state: HostArray | None = None) -> HostArray:
+        """Observations as a network sees them."""
+        return self.layout.rows(np, encoded, self.normalizer, state)  # type: ignore[arg-type, no-any-return]
+
+    def decide(
+        self,
+        policy: Explorer,
+        encoded: HostArray,
+        state: HostArray | None,
+        acts: HostArray | None = None,
+    ) -> tuple[HostArray, HostArray, HostArray | None]:
+        """What a rollout holds of the observations, the actions, and the state after them.
+
+        The normaliser first takes in the rows on which the policy really `acts`, by default all.
+        """
+        if self.normalizer is not None:
+            observed = self.layout.observed(encoded)
+            self.normalizer.take_in(observed if acts is None else observed[acts])
+        inputs = self.inputs(encoded, state)
+        return encoded if self.normalizes_later else inputs, *policy(inputs)
+
+    def kept(self, encoded: HostArray, state: HostArray | None) -> HostArray:
+        """What a rollout holds of observations that are not acted on."""
+        return encoded if self.normalizes_later else self.inputs(encoded, state)
 
     def require_finite(self, what: str, values: HostArray) -> HostArray:
         if np.count_nonzero(np.isfinite(values)) < values.size:  # A third of the time of all().
@@ -59,41 +90,31 @@ class Collector:
             )
         return values
 
+    def note_returns(self, returns: list[float]) -> None:
+        self._episode_returns += returns
+        self.recent_returns.extend(returns)
+
     def take_episode_returns(self) -> list[float]:
         """The returns of the episodes that have ended since the last call."""
         taken, self._episode_returns = self._episode_returns, []
         return taken
 
-    def _start(self) -> None:
-        # The step count is in the seed so that a resumed run does not replay its first episodes.
-        self._observations = self._encoded(self.envs.reset(seed=self._seed + self.steps)[0])
-        self._ended = np.zeros(self.envs.num_envs, bool)
-        self._running_returns = np.zeros(self.envs.num_envs)
-
-    def _step(self, policy: Callable[[HostArray], HostArray]) -> Rollout:
-        # In next-step mode, the step after an episode's end only resets.
-        real = ~self._ended if self._mode is AutoresetMode.NEXT_STEP else None
-        observations = self.inputs(self._observations, learning=True if real is None else real)
-        actions = policy(observations)
-        raw, rewards, terminated, truncated, info = self.envs.step(self.decode(actions))
+    def _step(self, policy: Explorer) -> Rollout:
+        seen, actions, state = self.decide(policy, self._observations, self._state, self._acts)
+        step = self.stepper.step(actions)
         self.steps += len(actions)
-        self._observations = successors = self._encoded(raw)
-        self._ended = ended = np.logical_or(terminated, truncated)
-        self._running_returns += rewards if real is None else np.where(real, rewards, 0)
-        rewards = self.require_finite("reward", np.array(rewards, np.float32))
-        if np.count_nonzero(ended):
-            self._episode_returns += self._running_returns[ended].tolist()
-            self._running_returns[ended] = 0
-            if self._mode is AutoresetMode.SAME_STEP:
-                successors = successors.copy()
-                successors[ended] = self.encode(np.stack(info["final_obs"][ended]))
-                self.require_finite("observation", successors)
-            elif self._mode is AutoresetMode.DISABLED:
-                self._observations = self._encoded(
-                    self.envs.reset(options={"reset_mask": ended})[0]
-                )
-        flags = np.array(terminated, bool), np.array(truncated, bool)
-        return Rollout(observations, actions, rewards, self.inputs(successors), *flags, real)
-
-    def _encoded(self, raw: HostArray) -> HostArray:
-        return self.require_finite("observation", self.encode(raw))
+        self._observations = self.require_finite("observation", step.observations)
+        self.require_finite("reward", step.rewards)
+        if step.successors is not step.observations:
+            self.require_finite("observation", step.successors)
+        if step.returns:
+            self.note_returns(list(step.returns.values()))
+        if step.real is not None:
+            self._acts = ~(step.terminated | step.truncated)
+        if state is not None:
+            ended = step.terminated | step.truncated
+            self._state = state * (~ended if step.real is None else ~ended & step.real)[:, None]
+        successors = self.kept(step.successors, state)
+        return Rollout(
+            seen, actions, step.rewards, successors, step.terminated, step.truncated, step.real
+        )

@@ -1,10 +1,11 @@
 """Keeping observations and returns near a size of 1, whatever the environment gives."""
 
 import math
+from typing import Any
 
 import numpy as np
 
-from rlnn_core.arrays import HostArray
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.control.experience.rollout import Rollout
 from rlnn_core.storage.state import State
 
@@ -19,12 +20,16 @@ class RunningMoments:
         self.count, self.mean, self.variance = 0, np.zeros(shape), np.zeros(shape)
 
     def take_in(self, rows: HostArray) -> None:
-        if len(rows) == 0:
+        if len(rows):
+            self.merge(len(rows), rows.mean(axis=0, dtype=float), rows.var(axis=0, dtype=float))
+
+    def merge(self, count: int, mean: HostArray, variance: HostArray) -> None:
+        """Take in so many rows, of which only the moments are known."""
+        if count == 0:
             return
-        self.count += len(rows)
-        share, gap = len(rows) / self.count, rows.mean(axis=0, dtype=float) - self.mean
-        spread = rows.var(axis=0, dtype=float) + (1 - share) * gap * gap
-        self.variance += share * (spread - self.variance)
+        self.count += count
+        share, gap = count / self.count, mean - self.mean
+        self.variance += share * (variance + (1 - share) * gap * gap - self.variance)
         self.mean += share * gap
 
     def state(self) -> State:
@@ -41,11 +46,23 @@ class ObservationNormalizer(RunningMoments):
     def __call__(self, observations: HostArray) -> HostArray:
         if self.count == 0:
             return observations
-        standard = (observations - self.mean) / np.sqrt(self.variance + _OBSERVATION_EPS)
-        return np.asarray(standard.clip(-_OBSERVATION_LIMIT, _OBSERVATION_LIMIT), np.float32)
+        return np.asarray(standardized(np, *self._statistics(), observations), np.float32)
+
+    def as_floats(self) -> tuple[HostArray, ...]:
+        """What `standardized` takes, for a device."""
+        return tuple(np.asarray(x, np.float32) for x in self._statistics())
+
+    def _statistics(self) -> tuple[HostArray, HostArray, float]:
+        if self.count == 0:
+            return self.mean, np.ones_like(self.mean), float(np.finfo(np.float32).max)
+        return self.mean, np.sqrt(self.variance + _OBSERVATION_EPS), _OBSERVATION_LIMIT
 
     def as_arrays(self) -> dict[str, HostArray]:
         return {name: np.array(x) for name, x in self.state().items()}
+
+
+def standardized(xp: Any, mean: Array, deviation: Array, limit: Array, x: Array) -> Array:
+    return xp.minimum(xp.maximum((x - mean) / deviation, -limit), limit)
 
 
 class RewardScaler(RunningMoments):

@@ -3,7 +3,9 @@
 import numpy as np
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.control.envs.spaces import ActionDecoder, ObservationEncoder
+from rlnn_core.control.envs.actions import ActionDecoder
+from rlnn_core.control.envs.observations import ObservationEncoder
+from rlnn_core.control.experience.observation_store import SIDES, ObservationStore
 from rlnn_core.control.experience.rollout import Rollout, Transitions
 from rlnn_core.maths.returns import n_step_returns
 from rlnn_core.memory_limit import require_room
@@ -27,17 +29,17 @@ class ReplayBuffer:
         gamma: float,
         n_step: int = 1,
     ) -> None:
-        self.capacity, self._encode, self._gamma, self._n_step = capacity, encode, gamma, n_step
-        observation = encode.pack(np.zeros((1, *encode.encoded_shape), np.float32))[0]
+        self.capacity, self._gamma, self._n_step = capacity, gamma, n_step
+        self._observations = ObservationStore(encode, capacity)
         one_slot = {
-            "observations": observation,
             "actions": np.int32(0) if decode.discrete else np.zeros(decode.size, np.float32),
             "rewards": np.float32(0),
-            "next_observations": observation,
             "terminated": np.False_,
             "successors": np.int64(_NONE),
         }
-        require_room(capacity, sum(x.nbytes for x in one_slot.values()))
+        own_bytes = sum(x.nbytes for x in one_slot.values())
+        require_room(capacity, own_bytes + self._observations.bytes_each_step)
+        self._observations.allocate()
         self._slots = {k: np.zeros((capacity, *x.shape), x.dtype) for k, x in one_slot.items()}
         self.added = 0
         """Transitions ever stored."""
@@ -54,12 +56,13 @@ class ReplayBuffer:
             self._open = [_NONE] * copies
         filled = []
         for t in range(length):
-            fields = {name: getattr(rollout, name)[:, t] for name in Transitions._fields[:5]}
-            for name in ("observations", "next_observations"):
-                fields[name] = self._encode.pack(fields[name])
+            fields = {x: getattr(rollout, x)[:, t] for x in ("actions", "rewards", "terminated")}
+            sides = [self._observations.packed(getattr(rollout, side)[:, t]) for side in SIDES]
             for copy in range(copies):
                 if rollout.mask is None or rollout.mask[copy, t]:
                     ended = rollout.terminated[copy, t] or rollout.truncated[copy, t]
+                    over = self.added >= self.capacity
+                    self._observations.put(self.added % self.capacity, copy, sides, over=over)
                     filled.append(self._store(copy, fields, bool(ended)))
         return filled
 
@@ -73,22 +76,28 @@ class ReplayBuffer:
         if self._n_step > 1:
             rewards, discounts, last = self._windows(slots)
         return Transitions(
-            self._encode.unpack(stored["observations"][slots]),
+            self._observations.get("observations", slots),
             stored["actions"][slots],
             rewards,
-            self._encode.unpack(stored["next_observations"][last]),
+            self._observations.get("next_observations", last),
             stored["terminated"][last],
             discounts,
         )
 
     def state(self) -> State:
         filled = {name: column[: len(self)] for name, column in self._slots.items()}
+        filled |= self._observations.state(len(self))
         return {**filled, "added": self.added, "open": list(self._open)}
 
     def restore(self, state: State) -> None:
         self.added, self._open = state["added"], list(state["open"])
         for name, column in self._slots.items():
             column[: len(self)] = state[name]
+        self._observations.restore(state, len(self))
+
+    def migrated(self, state: State) -> State:
+        """What an earlier release stored, as `restore` takes it."""
+        return self._observations.migrated(state, len(state.get("open", ())) or 1)
 
     def _store(self, copy: int, fields: dict[str, HostArray], ended: bool) -> int:
         slot, before = self.added % self.capacity, self._open[copy]

@@ -60,6 +60,16 @@ def along_time(steps: Sequence[Rollout]) -> Rollout:
     return Rollout(*columns)
 
 
+def rows_or_sequences(copies: int, steps: int, length: int | None) -> HostArray:
+    """A flattened rollout's rows: [rows], or [sequences, length] with −1 past each copy's end."""
+    rows = np.arange(copies * steps)
+    if length is None:
+        return rows
+    length = min(length, steps)
+    padding = ((0, 0), (0, -steps % length))
+    return np.pad(rows.reshape(copies, steps), padding, constant_values=-1).reshape(-1, length)
+
+
 def _stacked(column: Sequence[HostArray]) -> HostArray:
     """`np.stack(column, axis=1)`, without its Python for each array."""
     copies, *rest = column[0].shape

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import bind
@@ -15,6 +16,7 @@ from rlnn_core.control.networks import outputs
 from rlnn_core.control.networks.network import Network
 from rlnn_core.control.networks.protocols import Evaluation, PPOStepConfig, Sample
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
+from rlnn_core.maths.discrete import MaskedCategorical
 from rlnn_core.maths.distributions import Categorical, Gaussian
 from rlnn_core.maths.kinks import MAX_LOG_RATIO
 from rlnn_core.maths.reductions import aggregate, never_zero
@@ -54,6 +56,9 @@ class ActorCritic(Network):
 
     actor: Module
     critic: Module
+    _beneath: Mapping[str, Module] = {}
+    """Modules that both read."""
+    _parts: outputs.Parts | None = None
 
     def __init__(
         self,
@@ -70,7 +75,7 @@ class ActorCritic(Network):
         data_parallel: bool = False,
     ) -> None:
         super().__init__(
-            {"actor": actor, "critic": critic},
+            {"actor": actor, "critic": critic, **self._beneath},
             targets=False,
             learning_rate=learning_rate,
             adam=adam,
@@ -140,19 +145,39 @@ class ActorCritic(Network):
             config={name: float(x) if checks.is_number(x) else x for name, x in numbers.items()},
         )
 
-    def _policy(self, observations: Array) -> Categorical[Array] | Gaussian[Array]:
-        read = outputs.categorical if self._discrete else outputs.gaussian
-        return read(self.actor(observations), observations)
+    def _features(self, observations: Array) -> tuple[Array, Array]:
+        """What the actor and the critic are given, and any recurrent state after this step."""
+        return self._fed(observations), None
+
+    def _policy(
+        self, observations: Array, features: Array = None
+    ) -> outputs.Choice | Gaussian[Array]:
+        output = self.actor(self._features(observations)[0] if features is None else features)
+        if not self._discrete:
+            return outputs.gaussian(output, observations)
+        free = outputs.categorical(output, observations)
+        mask = None if self._layout is None else self._layout.action_mask(observations)
+        if self._parts is not None:
+            return self._parts.distribution(self.engine.xp, free.logits, mask)
+        return free if mask is None else MaskedCategorical(free.logits, mask)
+
+    def _decide(self, observations: Array, noise: Array = None) -> tuple[Array, Array]:
+        """A draw, or with no `noise` the mode, and any recurrent state."""
+        features, state = self._features(observations)
+        policy = self._policy(observations, features)
+        return policy.mode() if noise is None else policy.sample(noise), state
 
     def _mode(self, observations: Array) -> Array:
         return self._policy(observations).mode()
 
-    def _value(self, observations: Array) -> Array:
-        return outputs.one_per_row("critic", self.critic(observations), observations)
+    def _value(self, observations: Array, features: Array = None) -> Array:
+        output = self.critic(self._features(observations)[0] if features is None else features)
+        return outputs.one_per_row("critic", output, observations)
 
     def _evaluate(self, observations: Array, actions: Array) -> Evaluation[Array]:
-        policy = self._policy(observations)
-        return Evaluation(policy.log_prob(actions), policy.entropy(), self._value(observations))
+        features, _ = self._features(observations)
+        policy, values = self._policy(observations, features), self._value(observations, features)
+        return Evaluation(policy.log_prob(actions), policy.entropy(), values)
 
     def _ppo_step(self, config: dict[str, Array], **batch: Array) -> dict[str, Array]:
         xp, runtime, batch = self.engine.xp, self._runtime, self._runtime.split(batch)
@@ -174,8 +199,9 @@ class ActorCritic(Network):
         return {"grad_norm": grad_norm, **dict(zip(loss.metrics, totals, strict=True))}
 
     def _loss(self, config: dict[str, Array], mask: Array, **batch: Array) -> Loss[Array]:
-        actions, values = batch["actions"], self._value(batch["observations"])
-        own = self._policy(batch["observations"])
+        observations, actions = batch["observations"], batch["actions"]
+        features, _ = self._features(observations)
+        values, own = self._value(observations, features), self._policy(observations, features)
         usual = mask is None and self._policy_loss is None and self._value_loss is None
         if (
             usual

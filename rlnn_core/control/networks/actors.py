@@ -96,7 +96,7 @@ class StochasticPolicy(_Actor):
         )
 
     def _policy(self, observations: Array) -> TanhGaussian[Array]:
-        mean, log_std = outputs.gaussian(self.actor(observations), observations)
+        mean, log_std = outputs.gaussian(self.actor(self._fed(observations)), observations)
         return TanhGaussian(mean, kinks.clip(self.engine.xp, log_std, *LOG_STD_BOUNDS))
 
     def _mode(self, observations: Array) -> Array:
@@ -167,7 +167,7 @@ class DeterministicPolicy(_Actor):
         self._update_targets(tau)
 
     def _act(self, observations: Array) -> Array:
-        unbounded = outputs.rows("actor", self.actor(observations), observations)
+        unbounded = outputs.rows("actor", self.actor(self._fed(observations)), observations)
         return self._max_action * self.engine.xp.tanh(unbounded)
 
     def _actor_step(self, critic: ContinuousQFunction, observations: Array) -> dict[str, Array]:

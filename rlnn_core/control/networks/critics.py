@@ -85,7 +85,7 @@ class QFunction(_Critic):
         self._update_targets(tau)
 
     def _all(self, observations: Array) -> Array:
-        return outputs.rows("q", self.q(observations), observations)
+        return outputs.rows("q", self.q(self._fed(observations)), observations)
 
     def _at(self, observations: Array, actions: Array) -> Array:
         table = self._all(observations)
@@ -162,11 +162,13 @@ class ContinuousQFunction(_Critic):
 
     def _first(self, observations: Array, actions: Array) -> Array:
         outputs.require_actions(actions, observations)
-        return outputs.one_per_row("q1", self.q1(observations, actions), observations)
+        return outputs.one_per_row("q1", self.q1(self._fed(observations), actions), observations)
 
     def _both(self, observations: Array, actions: Array) -> tuple[Array, Array]:
         first = self._first(observations, actions)
-        return first, outputs.one_per_row("q2", self.q2(observations, actions), observations)
+        return first, outputs.one_per_row(
+            "q2", self.q2(self._fed(observations), actions), observations
+        )
 
     def _critic_step(self, observations: Array, actions: Array, targets: Array) -> dict[str, Array]:
         def loss_fn(network: ContinuousQFunction) -> Loss[Array]:

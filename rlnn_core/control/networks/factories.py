@@ -27,6 +27,7 @@ class Factories:
         activation: Activation = "tanh",
         output_activation: Activation | None = None,
         output_gain: float = 1.0,
+        layer_norm: bool = False,
         seed: int = 0,
         device: str | None = None,
     ) -> Module:
@@ -34,10 +35,12 @@ class Factories:
 
         Called with several arrays, as a critic is, it joins them along their last axis. Weights are
         orthogonal, those of the last layer scaled by `output_gain`, and the same for one `seed` on
-        every backend.
+        every backend. With `layer_norm`, a LayerNorm comes before each activation.
         """
         inputs = checks.whole_number("input_dim", input_dim, least=1)
-        layers = _layers(inputs, hidden, output_dim, activation, output_activation, output_gain)
+        layers = _layers(
+            inputs, hidden, output_dim, activation, output_activation, output_gain, layer_norm
+        )
         return self._module(layers, seed, device)
 
     def cnn(
@@ -52,6 +55,7 @@ class Factories:
         activation: Activation = "relu",
         output_activation: Activation | None = None,
         output_gain: float = 1.0,
+        layer_norm: bool = False,
         seed: int = 0,
         device: str | None = None,
     ) -> Module:
@@ -64,7 +68,9 @@ class Factories:
         own = tuple(Convolution(*_three("convolutions", x)) for x in convolutions or ())
         stem = Stem.fitting(_three("image_shape", image_shape), channels_first, own or None)
         inputs = stem.features + checks.whole_number("extra_dim", extra_dim)
-        head = _layers(inputs, hidden, output_dim, activation, output_activation, output_gain)
+        head = _layers(
+            inputs, hidden, output_dim, activation, output_activation, output_gain, layer_norm
+        )
         return self._module(CNN(stem, head), seed, device)
 
     def _module(self, definition: MLP | CNN, seed: int, device: str | None) -> Module:
@@ -79,12 +85,14 @@ def _layers(
     activation: Activation,
     last: Activation | None,
     gain: float,
+    layer_norm: bool,
 ) -> MLP:
     checks.choice("activation", activation, get_args(Activation))
     if last is not None:
         checks.choice("output_activation", last, get_args(Activation))
     sizes = (inputs, *_sizes("hidden", hidden), checks.whole_number("output_dim", outputs, least=1))
-    return MLP(sizes, activation, checks.number("output_gain", gain, checks.NON_NEGATIVE), last)
+    gain = checks.number("output_gain", gain, checks.NON_NEGATIVE)
+    return MLP(sizes, activation, gain, last, checks.switch("layer_norm", layer_norm))
 
 
 def _sizes(name: str, given: Sequence[int]) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from rlnn_core.arguments import checks
 from rlnn_core.arguments.binding import Bound
 from rlnn_core.arguments.value_checks import SWITCH, refuse
 from rlnn_core.arrays import Array, HostArray
+from rlnn_core.control.networks.layout import Layout
 from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, ShapeError, TracingError
 from rlnn_core.records import Loss
 from rlnn_core.runtime import trainable
@@ -29,6 +30,9 @@ _SETTINGS = ("alpha", "tau", "config")
 
 class Network(Bound):
     """Methods that only compute are differentiable. Those that train are staged on first use."""
+
+    _layout: Layout | None = None
+    """Set by a learner whose rows hold more than one plain field."""
 
     def __init__(
         self,
@@ -103,6 +107,18 @@ class Network(Bound):
         vars(twin).update(vars(self))
         vars(twin).update(modules, **held)
         return twin
+
+    def _as_view(self, traced: Trainable, rate: Array) -> Self:
+        return self._with(traced.modules, _trainable=traced, _rate=rate, _is_view=True)
+
+    def _repeat(self, fn: Callable[[Self, Any], R], inputs: object) -> R:
+        """In staged code, `fn(self, row)` for each row of `inputs`, as one compiled loop."""
+        return self._trainable.repeat(lambda x, row: fn(self._as_view(x, self._rate), row), inputs)
+
+    def _fed(self, observations: Array) -> Any:
+        """What a module is given of these rows."""
+        layout = self._layout
+        return observations if layout is None else layout.fields(self.engine.xp, observations)
 
     def _with_target(self) -> Self:
         """This network, computing with its target copies."""
@@ -228,7 +244,7 @@ def stage(fn: Callable[..., R], *networks: Network, only: Sequence[str] = ()) ->
     def with_views(*arguments: Module) -> R:
         rates, *inputs = arguments[len(networks) :]
         views = [
-            network._with(traced.modules, _trainable=traced, _rate=rate, _is_view=True)
+            network._as_view(traced, rate)
             for network, traced, rate in zip(networks, arguments, rates, strict=False)
         ]
         return fn(*views, *inputs)

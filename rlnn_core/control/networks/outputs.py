@@ -2,9 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from typing import TypeAlias
+
 from rlnn_core.arrays import Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ArgumentTypeError, ShapeError
+from rlnn_core.maths.discrete import Bernoulli, MaskedCategorical, MultiCategorical
 from rlnn_core.maths.distributions import Categorical, Gaussian
+
+Choice: TypeAlias = Categorical[Array] | MaskedCategorical[Array] | MultiCategorical[Array]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """An action of several choices. `binary` ones have one logit each."""
+
+    sizes: tuple[int, ...]
+    binary: bool
+
+    def distribution(self, xp: Namespace, logits: Array, mask: Array) -> MultiCategorical[Array]:
+        needed = len(self.sizes) if self.binary else sum(self.sizes)
+        if logits.shape[1] != needed:
+            raise ShapeError(f"actor must return {needed} logits, got {logits.shape[1]}")
+        if not self.binary:
+            return MultiCategorical.from_flat(logits, self.sizes, mask)
+        pairs = None if mask is None else xp.reshape(mask, (-1, needed, 2))
+        return Bernoulli(logits).as_choices(pairs)
 
 
 def one_per_row(name: str, output: Array, observations: Array) -> Array:

@@ -1,0 +1,72 @@
+"""Wrappers that a setting names, and one that brings what rlnn needs of a copy into its info."""
+
+from typing import Any, SupportsFloat, TypeVar
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from rlnn_core.config.references import find_function
+from rlnn_core.config.wrapper_names import NamedWrapper
+from rlnn_core.control.envs.fields import MASK
+from rlnn_core.control.envs.vector import Env, Info, Vector
+from rlnn_core.errors import ConfigError, EnvError, suggestion
+
+E = TypeVar("E", Env, Vector)
+GAME_GOES_ON = "game_goes_on"
+
+
+def wrapped_in(named: NamedWrapper, env: E) -> E:
+    batched = isinstance(env, VectorEnv)
+    wrapper = _found(named, batched)
+    if isinstance(wrapper, type) and issubclass(wrapper, gym.Env if batched else VectorEnv):
+        raise ConfigError(
+            f"wrappers: {named.text} is for {'one' if batched else 'a vector'} environment, but "
+            f"this is {'a batched one; use a vector wrapper' if batched else 'a single one'}"
+        )
+    try:
+        wrapped: E = wrapper(env, *named.arguments, **named.options)
+    except Exception as error:
+        raise EnvError(f"wrappers: {named.text} cannot wrap {env}: {error!r}") from error
+    if not isinstance(wrapped, VectorEnv if batched else gym.Env):
+        raise EnvError(f"wrappers: {named.text} gave {wrapped!r:.60}, and not an environment")
+    return wrapped
+
+
+def _found(named: NamedWrapper, batched: bool) -> Any:
+    if ":" in named.name:
+        return find_function("wrappers", named.name)
+    home = gym.wrappers.vector if batched else gym.wrappers
+    if named.name not in home.__all__:
+        raise ConfigError(
+            f"wrappers: {home.__name__} has no {named.name}; write another module's as "
+            f"module:{named.name}, or {suggestion(named.name, home.__all__)}"
+        )
+    return find_function("wrappers", f"{home.__name__}:{named.name}")
+
+
+def informing(env: Env, *, masks: bool) -> Env:
+    """`env`, with its `action_masks()` and SB3's mark of a lost life in its info."""
+    masks = masks and env.has_wrapper_attr("action_masks")
+    lives = env.has_wrapper_attr("was_real_done")
+    return _Informing(env, masks, lives) if masks or lives else env
+
+
+class _Informing(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: Env, masks: bool, lives: bool) -> None:
+        super().__init__(env)
+        self._masks, self._lives = masks, lives
+
+    def reset(self, **options: Any) -> tuple[Any, Info]:
+        observation, info = self.env.reset(**options)
+        return observation, self._with_mask(info)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if not terminated:
+            info = self._with_mask(info)
+        elif self._lives and not self.env.get_wrapper_attr("was_real_done"):
+            info = {**info, GAME_GOES_ON: True}
+        return observation, reward, terminated, truncated, info
+
+    def _with_mask(self, info: Info) -> Info:
+        return {MASK: self.env.get_wrapper_attr("action_masks")(), **info} if self._masks else info
