@@ -17,6 +17,7 @@ from rlnn_conformance.oracle.tables import Table
 
 Trait: TypeAlias = Literal[
     "mask",  # It takes `mask`, and a masked position changes nothing.
+    "action_mask",  # It takes `action_mask`, and a logit that is ruled out changes nothing.
     "episodes",  # It takes `terminated` and `truncated`, and runs along time.
     "scan",  # It runs along time, and may have a kernel.
     "reduce",  # It takes `reduce` and `denominator`.

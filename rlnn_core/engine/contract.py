@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from rlnn_core.arrays import Array, HostArray, Kind
@@ -201,11 +200,16 @@ class BaseEngine(ABC):
     ) -> tuple[Any, Any]:
         """`carry, outputs[t] = step(carry, inputs[t])` along the first axis, for trees of arrays.
 
-        It gives the last carry and the stacked outputs. A compiler unrolls this default.
+        It gives the last carry and the stacked outputs. Any leaf may be None, but `inputs` needs
+        one array, with at least one step. A compiler unrolls this default.
         """
+
+        def row(t: int) -> Any:
+            return map_leaves(lambda x: None if x is None else x[t, ...], inputs)
+
         outputs = []
-        for t in range(next(named_leaves(inputs))[1].shape[0]):
-            carry, output = step(carry, map_leaves(itemgetter((t, ...)), inputs))
+        for t in range(next(x.shape[0] for _, x in named_leaves(inputs) if x is not None)):
+            carry, output = step(carry, row(t))
             outputs.append(output)
         return carry, join_leaves(self.xp.stack, outputs)
 

@@ -118,6 +118,7 @@ class Bernoulli(NamedTuple, Generic[A]):
 
     def log_prob(self, actions: A) -> A:
         """Σ log π(action) over the switches, [...]."""
+        Call(logits=self.logits, actions=actions).same_shape()
         return self.as_choices().log_prob(actions)
 
     def entropy(self) -> A:
@@ -126,6 +127,7 @@ class Bernoulli(NamedTuple, Generic[A]):
 
     def sample(self, uniform: A) -> A:
         """1 where `uniform`, from [0, 1), is at least the probability of 0."""
+        Call(logits=self.logits, uniform=uniform).same_shape()
         return self.as_choices().sample(uniform)
 
     def mode(self) -> A:

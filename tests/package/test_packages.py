@@ -101,7 +101,13 @@ def test_every_formula_has_a_conformance_spec():
     }
     assert formulas
     of_numbers_only = {"continuous_target_entropy", "discrete_target_entropy"}
-    assert (formulas | set(BLOCKS)) - of_numbers_only <= set(SPECS)
+    distributions = {
+        name
+        for name, member in members.items()
+        if hasattr(member, "mode") and member.__module__.startswith("rlnn_core.maths")
+    }
+    assert "Categorical" in distributions
+    assert (formulas | distributions | set(BLOCKS)) - of_numbers_only <= set(SPECS)
 
 
 class StrictEngine:

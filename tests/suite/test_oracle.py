@@ -7,9 +7,12 @@ import numpy as np
 import pytest
 from plain_loops.tables import fill
 
+from rlnn_conformance import reproduce, tolerances
 from rlnn_conformance.inputs.real_draw import RealDraw
 from rlnn_conformance.inputs.scenes import VALUES
 from rlnn_conformance.inputs.strategies import UniformDraw, floats_of
+from rlnn_conformance.oracle.balls import Ball, exp
+from rlnn_conformance.oracle.distributions import Softmax
 from rlnn_conformance.running.compare import misses
 from rlnn_conformance.specs import SPECS
 
@@ -102,3 +105,25 @@ def test_radii_are_narrow_on_ordinary_inputs(name):
         known = ~np.isnan(ball.value)
         widths.append(np.mean(ball.radius[known]) / max(np.mean(np.abs(ball.value[known])), 1))
     assert np.median(widths) < 1e-3
+
+
+def ball(value, radius):
+    return Ball(np.array(value), np.array(radius), tolerances.rounding("float32"))
+
+
+@np.errstate(all="ignore")
+def test_a_radius_is_never_nan():
+    far_below = exp(ball([-2000.0, -2000.0, -2000.0], [1000.0, 2000.0, np.inf]))
+    np.testing.assert_allclose(far_below.radius, [0, 1, np.inf], atol=1e-30)
+    assert (ball(1.0, np.inf) * 0.0).radius == np.inf
+
+
+@np.errstate(all="ignore")
+def test_unbounded_doubt_widens_a_sample_and_does_not_move_it():
+    policy = Softmax(ball([-2000.0, 0.0, -2000.0, -2000.0], [np.inf] * 4), None)
+    drawn = policy.sample(ball(0.5, 0.0))
+    assert (drawn.value, drawn.radius) == (1, 2)
+
+
+def test_sampling_near_a_temperature_of_zero_raises_no_false_alarm():
+    reproduce("sample_tokens.extreme_magnitudes", [208179937, 0], engine="torch")

@@ -143,6 +143,23 @@ MUTANTS = (
         "mlx",
     ),
     Mutant(
+        "the default scan runs back in time",
+        "wrong-formula",
+        "rlnn_core.engine:BaseEngine.scan",
+        "x[t, ...]",
+        "x[-1 - t, ...]",
+        "engine.scan_equals_a_loop",
+    ),
+    Mutant(
+        "JAX's scan cuts the gradient of its first carry",
+        "gradient-routing",
+        "rlnn_jax.engine:JaxEngine.scan",
+        "step, carry, inputs)",
+        "step, jax.lax.stop_gradient(carry), inputs)",
+        "engine.scan_has_the_gradients_of_a_loop",
+        "jax",
+    ),
+    Mutant(
         "MLX's Adam has no bias correction",
         "optimiser",
         "rlnn_mlx.optimizer:MlxOptimizer.__init__",

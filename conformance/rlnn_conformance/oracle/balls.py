@@ -100,7 +100,8 @@ class Ball:
         radius *= times * self.rounding.relative
         radius += carried
         radius += self.rounding.absolute
-        return Ball(value, radius, self.rounding, *sources)
+        # An unbounded radius times 0 is NaN, which a later comparison would take for no doubt.
+        return Ball(value, np.fmin(radius, np.inf), self.rounding, *sources)
 
     def moved(self, move: Callable[[Table], Table], pull: Pull | None = None) -> Ball:
         """Rearranged, which rounds nothing. Without `pull`, the result is a constant."""
@@ -230,8 +231,9 @@ def _rising(x: Ball, function: Callable[[Table], Table], slope: Callable[[Ball],
 
 
 def exp(x: Ball) -> Ball:
-    value = np.exp(x.value)
-    result = x.rounded(value, value * np.expm1(x.radius), times=_TRANSCENDENTAL)
+    # From the top of the ball down, since its centre may underflow while its radius overflows.
+    carried = np.exp(x.value + x.radius) * -np.expm1(-x.radius)
+    result = x.rounded(np.exp(x.value), carried, times=_TRANSCENDENTAL)
     return result.made_from((x, lambda g: g * result))
 
 

@@ -29,8 +29,8 @@ class Softmax:
         possible = self.probs.value + self.probs.radius > 0
         last = shares.shape[-1] - 1 - np.argmax(possible[..., ::-1], axis=-1)
         least, drawn, most = (
-            np.minimum(np.sum(shares <= (uniform.value + side * doubt)[..., None], axis=-1), last)
-            for side in (-1, 0, 1)
+            np.minimum(np.sum(shares <= point[..., None], axis=-1), last)
+            for point in (uniform.value - doubt, uniform.value, uniform.value + doubt)
         )
         return Ball(drawn, np.maximum(drawn - least, most - drawn), uniform.rounding)
 

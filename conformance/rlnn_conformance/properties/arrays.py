@@ -74,7 +74,11 @@ def float64_is_kept(subject: Subject, draw: Draw) -> None:
     _expect_dtypes(subject, subject.draw(draw, (3, 3)), "float64", "float64")
 
 
-@promise(share=0.2, when=lambda spec: spec.traits & {"mask", "episodes"}, foreign="advised")
+@promise(
+    share=0.2,
+    when=lambda spec: spec.traits & {"mask", "action_mask", "episodes"},
+    foreign="advised",
+)
 def flags_may_be_numbers(subject: Subject, draw: Draw) -> None:
     """Masks and flags may be 0/1 integers or floats as well as bools."""
     case, dtype = subject.draw(draw, (3, 3)), draw.choice(float, int)

@@ -180,8 +180,8 @@ def huge_log_ratios_in_gradients(subject: Subject, draw: Draw) -> None:
 def counted_nan_shows(subject: Subject, draw: Draw) -> None:
     """A NaN at a position that counts reaches an output. It is never swallowed."""
     case = subject.draw(draw, (3, 3))
-    if "mask" in case:
-        case["mask"] = np.ones_like(case["mask"])
+    for name in case.keys() & {"mask", "action_mask"}:
+        case[name] = np.ones_like(case[name])
     if "terminated" in case:  # It would leave some values unread.
         case["terminated"] = np.zeros_like(case["terminated"])
     for name, array in floats_of(case).items():

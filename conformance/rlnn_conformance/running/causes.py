@@ -23,6 +23,7 @@ _WHATEVER_THE_VALUES = frozenset(
 )
 _FOLLOWS = {
     "masked_values_change_no_gradient": "masked_values_change_nothing",
+    "ruled_out_logits_change_no_gradient": "ruled_out_logits_change_nothing",
     "extra_padding_changes_nothing": "masked_values_change_nothing",
     "counts_of_zero_and_one_in_gradients": "a_count_of_one",
     "huge_log_ratios_in_gradients": "huge_log_ratios",

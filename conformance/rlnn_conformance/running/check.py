@@ -17,6 +17,8 @@ LEVELS: dict[Level, str | None] = {
 }
 """Each level, lowest first, and the engine member that it needs."""
 
+_USES = {"mask": ("mask",), "action_mask": ("action_mask",), "reduce": ("mask", "denominator")}
+
 Body: TypeAlias = Callable[[Subject, Draw], None]
 Lack: TypeAlias = Callable[[BaseEngine], str | None]
 
@@ -88,7 +90,7 @@ def promise(
     def applies(spec: Spec) -> bool:
         return bool(when(spec)) and (needs is None or needs in spec.traits)
 
-    uses = {"mask": ("mask",), "reduce": ("mask", "denominator")}.get(needs or "", ())
+    uses = _USES.get(needs or "", ())
     return lambda body: Property(
         body, level, share, shrinks, applies, lacks, foreign, any_formula, uses, real
     )

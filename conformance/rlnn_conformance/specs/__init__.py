@@ -4,6 +4,7 @@ from rlnn_conformance.spec import Spec
 from rlnn_conformance.specs import (
     advantages,
     controllers,
+    discrete,
     distributions,
     groups,
     kl,
@@ -17,7 +18,7 @@ from rlnn_conformance.specs import (
 
 _MODULES = (
     *(reductions, advantages, returns, groups, policy_losses, kl),
-    *(value_losses, targets, distributions, tokens, controllers),
+    *(value_losses, targets, distributions, discrete, tokens, controllers),
 )
 
 SPECS: dict[str, Spec] = {spec.name: spec for module in _MODULES for spec in module.SPECS}

@@ -12,7 +12,7 @@ from rlnn_conformance.oracle.tables import Table
 from rlnn_conformance.spec import Spec, Stated, traits
 
 FAMILY = "distributions"
-_METHODS = ("log_prob", "entropy", "sample", "mode")
+METHODS = ("log_prob", "entropy", "sample", "mode")
 
 
 def logits_and_choices(draw: Draw, shape: Shape) -> tuple[Table, Table]:
@@ -32,8 +32,8 @@ def _categorical(draw: Draw) -> Case:
     return {"logits": logits, "actions": actions, "uniform": draw.uniforms(actions.shape)}
 
 
-def _use_categorical(cls: Any, logits: Any, actions: Any, uniform: Any) -> tuple[Any, ...]:
-    policy = cls(logits)
+def use_choices(cls: Any, logits: Any, actions: Any, uniform: Any, **mask: Any) -> tuple[Any, ...]:
+    policy = cls(logits, **mask)
     return policy.log_prob(actions), policy.entropy(), policy.sample(uniform), policy.mode()
 
 
@@ -98,11 +98,11 @@ SPECS = (
         FAMILY,
         _categorical,
         oracle.categorical,
-        outputs=_METHODS,
+        outputs=METHODS,
         variables=("logits",),
         traits=traits("empty"),
         shows_nan=("logits",),
-        as_function=_use_categorical,
+        as_function=use_choices,
         stated=(
             Stated(
                 "tied logits",
@@ -117,7 +117,7 @@ SPECS = (
         FAMILY,
         _gaussian,
         oracle.gaussian,
-        outputs=_METHODS,
+        outputs=METHODS,
         variables=("mean", "log_std", "actions"),
         traits=traits("empty"),
         as_function=_use_gaussian,
