@@ -118,6 +118,15 @@ class MlxEngine(HostKernelEngine):
     def adopt(self, array: HostArray, like: mx.array) -> mx.array:
         return mx.array(array, dtype=like.dtype if array.dtype.kind == "f" else None)
 
+    def log_softmax(self, logits: mx.array) -> mx.array:
+        """A long row's total is spread by `xp.broadcast_to`, which keeps its gradient accurate."""
+        if logits.shape[-1] <= mlx_xp.MOST_PLAIN_COPIES:
+            normalized: mx.array = super().log_softmax(logits)
+            return normalized
+        shifted = logits - mx.max(mx.stop_gradient(logits), axis=-1, keepdims=True)
+        log_total = mx.log(mlx_xp.sum(mx.exp(shifted), axis=-1, keepdims=True))
+        return shifted - mlx_xp.broadcast_to(log_total, logits.shape)
+
     def linear(self, x: mx.array, weight: mx.array, bias: mx.array) -> mx.array:
         return mx.addmm(bias, x, weight.T)
 

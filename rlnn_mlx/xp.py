@@ -13,6 +13,8 @@ import mlx.core as mx
 bool = mx.bool_
 
 _SUM_BLOCK = 128
+MOST_PLAIN_COPIES = 1024
+"""The gradient of up to so many copies is within about 1e-5 even when added left to right."""
 
 
 def __getattr__(name: str) -> Any:
@@ -59,3 +61,23 @@ def sum(x: mx.array, /, *, axis: int | None = None, keepdims: builtins.bool = Fa
     if not keepdims:
         return total
     return total.reshape([1] * x.ndim) if axis is None else mx.expand_dims(total, axis)
+
+
+def broadcast_to(x: mx.array, shape: tuple[int, ...], /) -> mx.array:
+    """Makes many copies in blocks, because the gradient of a broadcast is MLX's own sum."""
+    if math.prod(shape) > MOST_PLAIN_COPIES * x.size:
+        x = x.reshape((1,) * (len(shape) - x.ndim) + x.shape)
+        for axis, size in enumerate(shape):
+            x = _repeated(x, axis, size) if x.shape[axis] == 1 else x
+    return mx.broadcast_to(x, shape)
+
+
+def _repeated(x: mx.array, axis: int, size: int) -> mx.array:
+    """`x`, whose `axis` has length 1, with `size` copies along it."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    if size <= _SUM_BLOCK:
+        return mx.broadcast_to(x, (*before, size, *after))
+    blocks = math.ceil(size / _SUM_BLOCK)
+    copies = _repeated(mx.expand_dims(_repeated(x, axis, blocks), axis + 1), axis + 1, _SUM_BLOCK)
+    joined = copies.reshape(*before, blocks * _SUM_BLOCK, *after)
+    return joined[(*[slice(None)] * axis, slice(size))]
