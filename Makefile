@@ -19,7 +19,7 @@ test: $(VENV)/.dev
 quick-tests: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' --quick
 
-test-all: lint
+test-all: lint $(VENV)/.slow
 	$(PYTEST)
 
 # verl pins other versions of transformers and tensordict, so it has its own environment.
@@ -89,6 +89,13 @@ $(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing rlnn with every backend into $(VENV)"
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+# gymnax 1 pins an older Gymnasium, so it lies in a folder of its own.
+$(VENV)/.slow: tests/requirements.txt $(VENV)/.dev
+	@echo "Installing the simulators, trackers and exporters that the slow tests use"
+	$(PIP) --requirement tests/requirements.txt --editable '.[envpool,gymnax,onnx,trackio,video,wandb]'
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/gymnax-1 gymnax==1.0.1
 	@touch $@
 
 $(VENV)/.bench: benchmarks/requirements.txt $(VENV)/.dev

@@ -2,12 +2,11 @@
 
     python benchmarks/published_returns.py [TASK ...] [--out DIR] [--jobs N] [--png FILE]
 
-It needs benchmarks/requirements.txt. Run again on the same folder, it goes on where it stopped.
+It needs tests/requirements.txt. Run again on the same folder, it goes on where it stopped.
 It exits with 1 if a median misses its target.
 """
 
 import argparse
-import ctypes.util
 import json
 import os
 import subprocess
@@ -17,6 +16,7 @@ from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from commands import environment
 from matplotlib.figure import Figure
 
 EVERY = ("torch", "jax", "mlx")
@@ -48,11 +48,9 @@ TASKS = {
 
 
 def sweep(task, backend, folder, jobs):
-    blas = ctypes.util.find_library("openblas") if backend == "mlx" else None
     command = [sys.executable, "-m", "rlnn_core.cli", "sweep", "ppo", "--env", task.env]
     command += [*task.settings.split(), "--backend", backend, "--jobs", str(jobs), "--out", folder]
-    variables = {**os.environ, **({"LD_PRELOAD": blas} if blas else {})}
-    subprocess.run(command, env=variables, check=True, stdout=sys.stderr)
+    subprocess.run(command, env=environment(backend), check=True, stdout=sys.stderr)
     return [read(path.parent) for path in sorted(folder.glob("*/summary.json"))]
 
 

@@ -1,4 +1,4 @@
-"""Copies of a `FunctionalEnv` as one vector environment, and gymnax's environments as those."""
+"""Copies of a `FunctionalEnv` as one vector environment."""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ class EnvRunConfig(RunConfig):
     steps: int = within(100_000, COUNT)
     seed: int = within(0, NATURAL)
     eval_episodes: int = within(20, NATURAL)
-    """Episodes in each score. 0 skips evaluation."""
+    """Episodes in each score. 0 skips all evaluation."""
     eval_sample: bool = False
     """Whether evaluation draws its actions, and does not take the greedy ones."""
     eval_steps: int = within(0, NATURAL)

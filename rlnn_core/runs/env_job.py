@@ -35,10 +35,6 @@ class EnvJob(Job[EnvRunConfig, _Learner]):
     def __init__(self, algorithm: str, config: EnvRunConfig, origin: Record) -> None:
         if config.env is None:
             raise ConfigError("no environment was given; pass one such as --env CartPole-v1")
-        if not config.eval_episodes and (config.eval_steps or config.eval_sample):
-            raise ConfigError(
-                "eval_episodes=0 skips evaluation; set eval_steps=0 and eval_sample=false too"
-            )
         self.task, self.total, self.seed = config.env, config.steps, config.seed
         self._env = anchored_function(config.env)
         config = replace(
@@ -50,6 +46,10 @@ class EnvJob(Job[EnvRunConfig, _Learner]):
             EnvMaker(self._env, config)
         super().__init__(algorithm, config, origin)
         self.video: Path | None = None
+
+    @property
+    def _eval_steps(self) -> int:
+        return self.config.eval_steps if self.config.eval_episodes else 0
 
     def preferred_backend(self) -> str | None:
         return "jax" if self.task.startswith(GYMNAX) else None
@@ -83,13 +83,13 @@ class EnvJob(Job[EnvRunConfig, _Learner]):
         self, learner: _Learner, record: Record, previous_steps: int
     ) -> tuple[list[Record], str]:
         line = {name: x for name, x in record.items() if name != "episode_returns"}
-        if crossed(self.config.eval_steps, previous_steps, learner.steps):
+        if crossed(self._eval_steps, previous_steps, learner.steps):
             line["score"] = self.score(learner)
         recent = record["recent_return"]
         return [line], "" if recent is None else f"return {recent:.4g}"
 
     def merit(self, record: Record) -> tuple[str, float] | None:
-        name = "score" if self.config.eval_steps else "recent_return"
+        name = "score" if self._eval_steps else "recent_return"
         return None if record.get(name) is None else (name, record[name])
 
     def checkpoint_due(self, learner: _Learner, previous_steps: int) -> bool:

@@ -1,25 +1,34 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box, Discrete
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TimeLimit
-from toy_envs import Bandit, Countdown
+from stepping import stay, stepper
+from toy_envs import Countdown
 
 from rlnn_core import DivergedError, EnvError
 from rlnn_core.control.envs import evaluation
-from rlnn_core.control.envs.making import make_vector_env
-from rlnn_core.control.envs.spaces import ActionDecoder, ObservationEncoder
+from rlnn_core.control.envs.actions import ActionDecoder
+from rlnn_core.control.envs.making import EnvMaker
+from rlnn_core.control.envs.observations import ObservationEncoder
 from rlnn_core.control.experience.collector import Collector
 
 
-def stay(observations):
-    return np.zeros(len(observations), int)
+def make_vector_env(source, copies):
+    return EnvMaker(source).vector(copies)
+
+
+def score(source, episodes):
+    copies = stepper(make_vector_env(source, min(episodes, evaluation.COPIES)))
+    return evaluation.mean_return(copies, lambda rows, starts: stay(rows)[0], episodes, seed=0)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_every_reset_mode_gives_the_same_transitions(mode):
-    collector = Collector(SyncVectorEnv([Countdown] * 2, autoreset_mode=mode, copy=False), 0)
+    collector = Collector(
+        stepper(SyncVectorEnv([Countdown] * 2, autoreset_mode=mode, copy=False)), 0
+    )
     rollout = collector.collect(stay, 8)
     real = slice(None) if rollout.mask is None else rollout.mask[0]
     observations, _, rewards, successors, terminated, truncated = (
@@ -34,7 +43,7 @@ def test_every_reset_mode_gives_the_same_transitions(mode):
 
 @pytest.mark.parametrize("what", ["reward", "observation"])
 def test_a_nan_from_the_environment_names_its_step(what):
-    collector = Collector(make_vector_env(lambda: Countdown(what), 2), 0)
+    collector = Collector(stepper(make_vector_env(lambda: Countdown(what), 2)), 0)
     with pytest.raises(DivergedError, match=f"non-finite {what} at step 4"):
         collector.collect(stay, 3)
 
@@ -42,7 +51,7 @@ def test_a_nan_from_the_environment_names_its_step(what):
 @pytest.mark.parametrize("mode", AutoresetMode)
 def test_the_normaliser_sees_each_acted_on_observation_once(mode):
     envs = SyncVectorEnv([Countdown], autoreset_mode=mode)
-    collector = Collector(envs, 0, normalize=True)
+    collector = Collector(stepper(envs), 0, normalize=True)
     collector.collect(stay, 7 if mode is AutoresetMode.NEXT_STEP else 6)
     seen = collector.normalizer
     assert (seen.count, seen.mean, seen.variance) == (6, pytest.approx(1), pytest.approx(2 / 3))
@@ -61,24 +70,26 @@ def test_images_are_scaled_and_actions_clipped():
     assert ActionDecoder(half_open)(np.array([[0.5, -7]])).tolist() == [[10.5, -7]]
 
 
-def test_an_unsupported_space_is_named():
-    with pytest.raises(EnvError, match="action space must be a Box or Discrete, got MultiBinary"):
-        Collector(make_vector_env(lambda: Bandit(Discrete(2), MultiBinary(2)), 1), 0)
+def test_a_vector_environment_keeps_its_reset_mode_when_metadata_is_shared():
+    first = SyncVectorEnv([Countdown], autoreset_mode=AutoresetMode.SAME_STEP)
+    second = SyncVectorEnv([Countdown], autoreset_mode=AutoresetMode.NEXT_STEP)
+    first.metadata = second.metadata  # As Gymnasium 1.2 leaves them.
+    assert stepper(gym.vector.VectorWrapper(first)).mode is AutoresetMode.SAME_STEP
 
 
 def test_evaluation_counts_each_episode_once():
-    assert evaluation.mean_return(Countdown, stay, 23, seed=0) == 6
+    assert score(Countdown, 23) == 6
 
 
 def test_evaluation_ends_without_a_time_limit(monkeypatch):
     monkeypatch.setattr(evaluation, "_UNLIMITED_EPISODE_STEPS", 7)
     with pytest.warns(UserWarning, match="no time limit"):
-        assert evaluation.mean_return("CliffWalking-v1", stay, 2, seed=0) == -7
+        assert score("CliffWalking-v1", 2) == -7
 
 
 def test_evaluation_honours_a_wrapped_time_limit(monkeypatch):
     monkeypatch.setattr(evaluation, "_UNLIMITED_EPISODE_STEPS", 1)
-    assert evaluation.mean_return(lambda: TimeLimit(Countdown(), 2), stay, 1, seed=0) == 3
+    assert score(lambda: TimeLimit(Countdown(), 2), 1) == 3
 
 
 @pytest.mark.parametrize("wrong", [lambda x: x.reshape(2, 2), lambda x: x + 1j])

@@ -109,6 +109,8 @@ OF_THE_LOOP = {
     *("network", "log_steps", "num_envs", "buffer_size", "batch_size", "learning_starts"),
     *("train_every", "gradient_steps", "exploration_noise", "final_epsilon", "exploration_steps"),
     *("hidden", "n_step", "prioritized", "priority_alpha", "priority_beta"),
+    *("env_kwargs", "wrappers", "vectorization", "action_mask", "ignore_observations"),
+    *("normalize_observations", "convolutions", "layer_norm"),
 }
 
 
@@ -259,8 +261,7 @@ def test_a_swapped_loss_alone_trains_its_networks(name, part, trains):
 
 @each_learner
 def test_the_users_own_loop_trains_as_learn_does(name):
-    settings = {"num_envs": 1, "schedule": "constant"}
-    settings |= {"normalize_observations": True} if name == "PPO" else {}
+    settings = {"num_envs": 1, "schedule": "constant", "normalize_observations": True}
     space = gym.make(ENVS[name]).action_space
     env = type("Steady", (Countdown,), {"action_space": space})
     agent, own = make(rlnn_torch, name, env, settings=settings), env()
@@ -311,7 +312,7 @@ def test_python_memory_is_flat_once_the_buffer_is_full(name):
         ("SAC", Discrete(2), "sac needs a Box of bounded actions"),
         ("TD3", Box(-np.inf, np.inf, (1,)), "td3 needs a Box of bounded actions"),
         ("DQN", Box(-1, 1, (1,)), "dqn needs a Discrete"),
-        ("DQN", MultiDiscrete([2, 2]), "must be a Box or Discrete"),
+        ("DQN", MultiDiscrete([2, 2]), "dqn needs a Discrete .* use ppo"),
     ],
 )
 def test_an_unsupported_space_is_refused(name, space, words):

@@ -3,7 +3,8 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 from rlnn_core import ConfigError, Rollout
-from rlnn_core.control.envs.spaces import ActionDecoder, ObservationEncoder
+from rlnn_core.control.envs.actions import ActionDecoder
+from rlnn_core.control.envs.observations import ObservationEncoder
 from rlnn_core.control.experience.priorities import Priorities
 from rlnn_core.control.experience.replay import ReplayBuffer
 
@@ -64,13 +65,47 @@ def test_no_window_crosses_a_restart():
 def test_observations_are_stored_small_and_come_back_exact(space):
     encode = ObservationEncoder(space)
     raw = np.arange(256, dtype=np.uint8)[None] if isinstance(space, Box) else np.array([-3, 252])
-    packed = encode.pack(encode(raw))
+    (field,) = encode.fields
+    packed = field.pack(encode(raw))
     assert packed.nbytes == raw.nbytes
-    assert np.array_equal(encode.unpack(packed), encode(raw))
+    assert np.array_equal(field.unpack(packed), encode(raw))
+
+
+def filmed(rng, space, axis, copies, length):
+    """Stacks of the last four frames, in episodes that start with their first frame repeated."""
+    encode, frame = ObservationEncoder(space), np.delete(space.shape, axis)
+    ends, stacks = rng.random((copies, length)) < 0.05, np.zeros((2, copies, length, *space.shape))
+    for copy, t in np.ndindex(copies, length):
+        if t == 0 or ends[copy, t - 1]:
+            latest = [rng.integers(256, size=frame)] * 4
+        stacks[0, copy, t] = np.stack(latest, axis)
+        latest = [*latest[1:], rng.integers(256, size=frame)]
+        stacks[1, copy, t] = np.stack(latest, axis)
+    before, after = (np.stack([encode(x.astype(np.uint8)) for x in side]) for side in stacks)
+    numbers = np.arange(copies * length, dtype="f").reshape(copies, length)
+    return Rollout(before, np.zeros_like(ends, int), numbers, after, ends, np.zeros_like(ends))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((4, 16, 20), 0), ((16, 20, 4), 2), ((4, 9, 10, 3), 0)]
+)
+@pytest.mark.parametrize("capacity", [1, 50, 1000])
+def test_each_frame_is_stored_once_and_every_stack_comes_back(shape, axis, capacity):
+    space = Box(0, 255, shape, np.uint8)
+    rollout = filmed(np.random.default_rng(0), space, axis, 3, 100)
+    first, replay = buffer(capacity, space=space), buffer(capacity, space=space)
+    first.add(Rollout(*(field[:, :60] for field in rollout[:6])))
+    replay.restore(first.state())
+    replay.add(Rollout(*(field[:, 60:] for field in rollout[:6])))
+    batch = replay.batch(np.arange(len(replay)))
+    copies, times = divmod(batch.rewards.astype(int), 100)
+    assert np.array_equal(batch.observations, rollout.observations[copies, times])
+    assert np.array_equal(batch.next_observations, rollout.next_observations[copies, times])
+    assert len(replay.state()["frames"]) < 1.1 * len(replay) + 30
 
 
 def test_a_buffer_larger_than_memory_is_refused():
-    with pytest.raises(ConfigError, match=r"buffer_size=1000000000 needs 56,4\d\d.\d GB"):
+    with pytest.raises(ConfigError, match=r"buffer_size=1000000000 needs 7,1\d\d.\d GB"):
         buffer(10**9, space=Box(0, 255, (84, 84, 4), np.uint8))
 
 

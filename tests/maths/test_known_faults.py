@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from folders import CASES_FOLDER
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from stepping import stay, stepper
 from toy_envs import Scripted
 
 from rlnn_core import TensorData
@@ -33,7 +34,7 @@ def next_step_rollout(rewards, terminated):
     rewards, ends = (TensorData(x).numpy()[0] for x in (rewards, terminated))
     script = [(rewards[t], bool(ends[t])) for t in range(len(ends)) if t == 0 or not ends[t - 1]]
     envs = SyncVectorEnv([lambda: Scripted(script)], autoreset_mode=AutoresetMode.NEXT_STEP)
-    return Collector(envs, 0).collect(lambda _: np.zeros(1, int), len(ends))
+    return Collector(stepper(envs), 0).collect(stay, len(ends))
 
 
 def b06(rl, native, rewards, values, next_values, terminated, truncated, gamma):

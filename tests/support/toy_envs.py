@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 
 class Countdown(gym.Env):
@@ -94,3 +94,52 @@ class Scripted(gym.Env):
 
     def step(self, action):
         return 0, *next(self.script), False, {}
+
+
+class Forbidding(gym.Env):
+    """Five steps, each with its own legal choices. The higher a choice, the more it pays."""
+
+    action_space = Discrete(4)
+
+    def __init__(self, source="info", stuck_at=None):
+        self.source, self.stuck_at = source, stuck_at
+        self.observation_space = Box(0, 5, (1,))
+        if source == "observation":
+            self.observation_space = Dict(time=Box(0, 5, (1,)), action_mask=Box(0, 1, (4,), "b"))
+        if source == "method":
+            self.action_masks = lambda: self.legal
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self._shown()
+
+    def step(self, action):
+        assert self.legal[action], (action, self.legal)
+        self.t += 1
+        observation, info = self._shown()
+        return observation, float(action), self.t == 5, False, info
+
+    def _shown(self):
+        self.legal = self.np_random.permutation(np.array([1, 1, 0, 0], "b"))
+        self.legal *= self.t not in (5, self.stuck_at)
+        time = np.full(1, self.t, "f")
+        if self.source == "observation":
+            return {"time": time, "action_mask": self.legal}, {}
+        return time, {"action_mask": self.legal} if self.source == "info" else {}
+
+
+class Recall(gym.Env):
+    """Shows a cue, then two blanks, and pays for naming the cue at the end."""
+
+    observation_space = Discrete(3)
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.t = int(self.np_random.integers(2)), 0
+        return self.cue, {}
+
+    def step(self, action):
+        self.t += 1
+        return 2, float(self.t == 3 and action == self.cue), self.t == 3, False, {}
