@@ -102,6 +102,6 @@ def test_the_command_exports_any_backends_run(backend, tmp_path):
 
 
 def test_what_cannot_be_exported_says_how(rl, tmp_path):
-    words = r"\.onnx or a \.pt2" if rl is rlnn_torch else "rlnn_torch"
+    words = r"\.onnx or a \.pt2" if rl is rlnn_torch else "rlnn export"
     with pytest.raises(rl.RlnnError, match=words):
         make(rl, "DQN").export(tmp_path / "policy.zip")

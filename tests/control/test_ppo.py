@@ -94,7 +94,11 @@ def updated(**change):
     return agent, plain
 
 
-ELSEWHERE = ("network", "data_parallel", "normalize_observations")
+ELSEWHERE = (
+    *("data_parallel", "env_kwargs", "wrappers", "vectorization", "action_mask"),
+    *("ignore_observations", "normalize_observations", "network", "convolutions", "layer_norm"),
+    *("shared_trunk", "memory_size", "sequence_length", "initial_log_std"),
+)
 
 
 @pytest.mark.parametrize("name", [x.name for x in fields(PPOConfig) if x.name not in ELSEWHERE])
@@ -209,7 +213,7 @@ def test_misuse_is_explained():
     env = gym.make("CartPole-v1")
     with pytest.raises(rlnn_torch.EnvError, match="same environment twice"):
         rlnn_torch.PPO(lambda: env)
-    agent = rlnn_torch.PPO(gym.make_vec("CartPole-v1", 2), policy_loss=rlnn_torch.ppo_policy_loss)
+    agent = rlnn_torch.PPO(env, policy_loss=rlnn_torch.ppo_policy_loss)
     with pytest.raises(TypeError, match=r"evaluate\(env="):
         agent.evaluate()
     with pytest.raises(TypeError, match="must return a Loss"):

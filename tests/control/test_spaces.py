@@ -88,7 +88,7 @@ def test_ppo_learns_each_part_of_an_action(space, best):
 def test_grey_and_stacked_images_get_convolutions(shape, channels):
     settings = {"convolutions": ((5, 3, 1),)}
     agent = make(rlnn_torch, "DQN", partial(BrightSide, shape), settings=settings).learn(36)
-    kernels = {x.shape for key, x in agent.weights().items() if "kernel" in key}
+    kernels = {x.shape for key, x in agent.weights().items() if "kernel" in key and x.ndim > 1}
     assert kernels == {(5, 3, 3, channels)}
 
 

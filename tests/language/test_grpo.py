@@ -305,6 +305,7 @@ CHANGES = {
 }
 # Each has a test of its own, here or among those of runs and of data.
 ELSEWHERE = {
+    *("trackers", "tracker_project"),
     *("backend", "device", "keep_checkpoints", "tensorboard", "callbacks", "model_name"),
     *("output_dir", "run_name", "data", "eval_data", "answer_column", "num_epochs"),
     *("sample_batch_size", "micro_batch_tokens", "use_compile", "quantize_for_rollouts"),

@@ -144,7 +144,7 @@ def test_the_interquartile_mean_and_its_interval():
     table = np.random.default_rng(0).normal(size=(40, 300))
     table[1:, 0] = np.nan
     middle, low, high = summarised(table)
-    assert (middle[0], np.isnan(low[0])) == (table[0, 0], True)
+    assert middle[0] == low[0] == high[0] == table[0, 0]
     assert 0.9 < ((low < 0) & (high > 0)).mean() < 0.98
 
 

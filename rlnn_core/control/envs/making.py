@@ -162,8 +162,10 @@ def _call_factory(
 ) -> Any:
     """It is given those `offers` that it has a parameter for."""
     name = getattr(factory, "__name__", repr(factory))
-    with suppress(ValueError):  # A built-in has no signature.
+    signature = None
+    with suppress(ValueError):  # A built-in has none.
         signature = inspect.signature(factory)
+    if signature is not None:
         options = {k: x for k, x in offers.items() if k in signature.parameters} | options
         try:
             signature.bind(**options)
