@@ -43,7 +43,8 @@ class FunctionalEnvs(Vector):
         return result
 
     def advance(self, state: Any, actions: jax.Array) -> tuple[Any, VectorStep]:
-        state, (*results, finals) = jax.vmap(self._advance_one)(*state, actions)
+        keys, own = state
+        state, (*results, finals) = jax.vmap(self._advance_one)(keys, own, actions)
         observations, rewards, terminated, truncated = results
         return state, (observations, rewards, terminated, truncated, {"final_obs": finals})
 

@@ -163,7 +163,7 @@ class JaxRuntime:
     def repeat(self, fn: Callable[..., R], holders: Sequence[object], inputs: object) -> R:
         graph, state = nnx.split(tuple(holders))
 
-        def once(state: Any, row: object) -> tuple[object, R]:
+        def once(state: Any, row: object) -> tuple[Any, R]:
             copies = nnx.merge(graph, state, copy=True)
             outputs = fn(*copies, row)
             return nnx.state(copies), outputs

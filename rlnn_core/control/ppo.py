@@ -200,7 +200,8 @@ class PPO(EnvLearner[PPOConfig]):
             rollout = rollout._replace(rewards=self._scale_rewards(rollout._replace(**read)))
         batch, scheduled = self._staged_batch(rollout), self._scheduled(progress)
         length = config.sequence_length if self._collector.layout.memory else None
-        units = rows_or_sequences(*rollout.rewards.shape, length)
+        copies, steps = rollout.rewards.shape
+        units = rows_or_sequences(copies, steps, length)
         parts = min(math.ceil(units.size / config.minibatch_size), len(units))
         minibatches = (
             rows

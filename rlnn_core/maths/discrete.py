@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Generic, NamedTuple
 
+import numpy as np
+
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arguments.value_checks import refuse
@@ -149,7 +151,7 @@ def _among_legal(logits: A, action_mask: A) -> Categorical[A]:
     call.same_shape()
     legal = call.flags("action_mask")
     if call.checking:
-        some = call.engine.to_numpy(legal).any(axis=-1)
+        some = np.asarray(call.engine.to_numpy(legal).any(axis=-1))
         refuse("action_mask", some, ~some, "true for at least one choice")
     kept = call.variable("logits", legal, allow="finite or -inf")
     return Categorical(call.result(call.xp.where(legal, kept, -math.inf)))

@@ -134,7 +134,7 @@ class Sweep:
             process.send_signal(signal.SIGTERM)
 
     def _report(self) -> None:
-        scores = defaultdict(list)
+        scores: dict[str, list[float]] = defaultdict(list)
         for trial in self._trials:
             if (summary := self._out / trial.name / SUMMARY).exists():
                 score = json.loads(summary.read_bytes()).get("final_score")

@@ -1,11 +1,13 @@
 """Composite observations, images, actions of several parts, and the networks made for them."""
 
+import json
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from folders import ROOT
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 from small_learners import CONFIGS, ENVS, gap, make
 from toy_envs import Bandit, BrightSide
@@ -156,3 +158,18 @@ def test_what_does_not_fit_is_refused_with_advice(observations, actions, setting
 def test_initial_log_std_sets_the_first_spread():
     agent = make(rlnn_torch, "PPO", "Pendulum-v1", settings={"initial_log_std": -2.0})
     assert agent.collect(length=400).actions.std() == pytest.approx(np.exp(-2), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("grey", (8, 8)), ("colour", (16, 16, 3)), ("stacked", (2, 8, 8, 3))]
+)
+def test_a_released_checkpoint_keeps_its_networks_and_its_images(name, shape, tmp_path):
+    stored, env = ROOT / "tests/released/0.1.0-images" / name, partial(BrightSide, shape)
+    expected = json.loads((stored / "next_update.json").read_text())
+    rlnn_torch.DQN.from_checkpoint(stored, env).save(tmp_path)
+    for path in (stored, tmp_path):
+        agent = rlnn_torch.DQN.from_checkpoint(path, env)
+        batch = agent.sample()
+        sums = {x: getattr(batch, x).sum(dtype=float) for x in expected.keys() - {"loss"}}
+        assert {**sums, "loss": agent.update(batch)["loss"]} == pytest.approx(expected, rel=1e-5)
+        assert any("kernel" in key for key in agent.learn(30).weights()) == (name == "colour")

@@ -28,7 +28,7 @@ def _case(draw: Draw) -> Case:
 
 
 def _scans(engine: BaseEngine) -> dict[str, Callable[..., Any]]:
-    default = {"the default of scan": partial(BaseEngine.scan, engine)}
+    default: dict[str, Any] = {"the default of scan": partial(BaseEngine.scan, engine)}
     return {"scan": engine.scan, **default} if engine.overrides("scan") else default
 
 

@@ -85,7 +85,7 @@ class ActionDecoder:
                 f"{source} must hold {width} values of 0 or 1, one for each choice of "
                 f"{self.space}, got {given!r:.200}"
             )
-        return masks != 0
+        return masks.astype(bool)
 
     def are_stuck(self, masks: HostArray) -> HostArray:
         """For each of the masks, whether it leaves some part of the action no choice."""

@@ -90,7 +90,7 @@ class EnvMaker:
 
     def _bare(self, copies: int, seed: int, rendered: bool) -> Any:
         source, options = self.source, dict(self._config.env_kwargs)
-        shown = {"render_mode": "rgb_array"} if rendered else {}
+        shown: dict[str, Any] = {"render_mode": "rgb_array"} if rendered else {}
         if self._factory is not None:
             return _call_factory(self._factory, options, {"num_envs": copies, **shown})
         if not isinstance(source, str):

@@ -13,6 +13,8 @@ from rlnn_core.errors import EnvError, suggestion
 class Pool(Vector):
     """EnvPool takes its seed when it is made, so a reset with a seed makes it anew."""
 
+    _unused_seed: int | None
+
     def __init__(self, name: str, copies: int, seed: int, options: dict[str, Any]) -> None:
         if name not in (known := envpool.list_all_envs()):
             raise EnvError(f"EnvPool has no {name!r}; {suggestion(name, known)[:200]}")
@@ -43,6 +45,6 @@ class Pool(Vector):
         self._pool.close()
 
     def _made(self, seed: int) -> Any:
-        self._unused_seed: int | None = seed
+        self._unused_seed = seed
         options = {"num_envs": self.num_envs, "seed": seed % 2**30, **self._options}
         return envpool.make_gymnasium(self._name, **options)

@@ -65,7 +65,8 @@ class Stepper:
         self._ended, self.sums = np.zeros(self.num_envs, bool), np.zeros(self.num_envs)
         if self.decode.choices and not self._masked and (self.encode.has_mask or MASK in info):
             self._tell("the environment gives an action mask; set action_mask=true to obey it")
-        return self._encoded(*self._on_host((raw, info)), self._ended)
+        raw, info = self._on_host((raw, info))
+        return self._encoded(raw, info, self._ended)
 
     def step(self, actions: HostArray) -> Step:
         real = ~self._ended if self.mode is AutoresetMode.NEXT_STEP else None

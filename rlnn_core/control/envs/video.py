@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from rlnn_core.errors import ArgumentValueError, EnvError, RlnnError, require_ex
 from rlnn_core.storage.files import writing
 
 _USUAL_FPS = 30
-_OPTIONS = {".mp4": {"macro_block_size": 2}, ".gif": {"loop": 0}}
+_OPTIONS: dict[str, dict[str, Any]] = {".mp4": {"macro_block_size": 2}, ".gif": {"loop": 0}}
 
 
 def require_video(path: Path) -> None:
@@ -26,14 +27,14 @@ def recording(envs: Vector, path: Path) -> Iterator[Callable[[], None]]:
     import imageio.v2 as imageio
 
     fps, kind = envs.metadata.get("render_fps") or _USUAL_FPS, path.suffix.lower()
-    pace = {"fps": fps} if kind == ".mp4" else {"duration": 1000 / fps}
+    pace: dict[str, Any] = {"fps": fps} if kind == ".mp4" else {"duration": 1000 / fps}
     partial = path.absolute().with_name(f".{path.stem}.partial{kind}")
     with writing(path):
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
     try:
-        with imageio.get_writer(partial, **pace, **_OPTIONS[kind]) as writer:  # type: ignore[arg-type]
-            yield lambda: writer.append_data(_frame(envs))  # type: ignore[attr-defined]
+        with imageio.get_writer(partial, **pace, **_OPTIONS[kind]) as writer:
+            yield lambda: writer.append_data(_frame(envs))
         with writing(path):
             partial.replace(path)
     finally:

@@ -42,7 +42,8 @@ class Collector:
         # The step count is in the seed so that a resumed run does not replay its first episodes.
         self._observations = self.stepper.reset(self._seed + self.steps)
         self.require_finite("observation", self._observations)
-        self._state, self._acts = self.blank_state(self.stepper.copies), None
+        self._state = self.blank_state(self.stepper.copies)
+        self._acts: HostArray | None = None
         self.running = True
 
     def collect(self, policy: Explorer, length: int) -> Rollout:

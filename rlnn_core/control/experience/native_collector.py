@@ -37,6 +37,8 @@ class _Carry(NamedTuple):
 
 
 class NativeCollector:
+    _carry: _Carry
+
     def __init__(self, collector: Collector, network: ActorCritic, runtime: Runtime) -> None:
         self._collector, self._runtime, self._engine = collector, runtime, runtime.engine
         self._envs, self._mode = collector.stepper.envs, collector.stepper.mode
@@ -72,7 +74,7 @@ class NativeCollector:
         collector.steps += rollout.rewards.shape[0] * rollout.rewards.shape[1]
         self._take_in(rollout, **map_leaves(self._engine.to_numpy, report))
         collector.running = True
-        return rollout  # type: ignore[no-any-return]
+        return rollout
 
     def _start(self) -> None:
         collector, place = self._collector, self._runtime.asarray
@@ -82,8 +84,9 @@ class NativeCollector:
             place(np.ones(self._envs.num_envs, bool)),
             collector.blank_state(self._envs.num_envs),
         )
+        compiled = hasattr(self._envs, "advance")
         self._carry = _Carry(
-            map_leaves(self._here, self._envs.state) if hasattr(self._envs, "advance") else None,
+            map_leaves(self._here, vars(self._envs)["state"]) if compiled else None,
             self._encoded(raw, info, ~acts),
             None if state is None else place(state),
             acts,

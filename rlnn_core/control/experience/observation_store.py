@@ -84,7 +84,7 @@ class ObservationStore:
         fresh = Frames(field.shape, whole[0].dtype, len(whole[0]))  # type: ignore[union-attr, arg-type]
         ids = [
             [fresh.add(slot % copies, image) for image in pair]
-            for slot, pair in enumerate(zip(*whole, strict=True))  # type: ignore[misc]
+            for slot, pair in enumerate(zip(*whole, strict=True))
         ]
         table = np.array(ids, np.int32).reshape(-1, len(SIDES), fresh.per_image)
         return {**state, **fresh.state(), **{side: table[:, at] for at, side in enumerate(SIDES)}}
