@@ -21,7 +21,7 @@ class EnvLearnerConfig(Settings):
     """`linear` and `cosine` take the learning rate down to 0 over the run."""
     gamma: float = within(0.99, UNIT)
     """The discount of later rewards."""
-    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    env_kwargs: dict[str, Any] = field(default_factory=dict, hash=False)
     """Arguments for the environment's constructor."""
     wrappers: tuple[str, ...] = ()
     """Innermost first: each a name in `gymnasium.wrappers` or `module:Class`, with any arguments

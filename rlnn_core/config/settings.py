@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
@@ -35,6 +35,11 @@ class Settings:
             except RlnnError as error:
                 raise ConfigError(str(error)) from None
             object.__setattr__(self, setting.name, value)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """An older pickle lacks later settings, and the class has only their plain defaults."""
+        made = (x for x in fields(self) if x.default_factory is not MISSING)
+        vars(self).update({x.name: x.default_factory() for x in made} | state)  # type: ignore[misc]
 
 
 def without_none(annotation: object) -> tuple[Any, bool]:

@@ -11,6 +11,7 @@ import torch
 from folders import ROOT
 
 import rlnn_torch
+from rlnn_core.config.settings import Settings
 from rlnn_core.moved import MOVED, RENAMED
 
 RELEASED = pickle.loads((ROOT / "tests/released/0.1.0.pickles").read_bytes())
@@ -50,3 +51,9 @@ def test_a_module_that_moved_imports_under_its_old_name(old):
     assert import_module(old) is import_module(MOVED[old])
     for name, today in RENAMED.get(old, {}).items():
         assert getattr(import_module(old), name).__name__ == today
+
+
+def test_settings_can_be_hashed():
+    """A compiler's static arguments must be."""
+    configs = [x for x in released("torch").values() if isinstance(x, Settings)]
+    assert len({*configs, *(dataclasses.replace(x) for x in configs)}) == len(configs) > 4

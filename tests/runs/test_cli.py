@@ -66,7 +66,7 @@ def test_a_run_never_overwrites_another(capsys, monkeypatch):
     [
         (["--env", "CartPol-v1"], "CartPole"),
         (["--env", "no_such_module:A-v0"], "no_such_module"),
-        (["--env", "Blackjack-v1"], "observation space must be a Box or Discrete"),
+        (["wrappers=no_such_module:Wrapper"], "no_such_module"),
         (["--backend", "torhc"], "did you mean 'torch'"),
         (["--backend", "numpy"], "cannot train"),
         (["--device", "abacus"], "device 'abacus'"),

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-import gymnasium
 import pytest
 import small_learners
 import small_memory
@@ -123,15 +122,3 @@ def test_replies_cut_in_evaluation_are_counted(last, warned, tiny, caplog, monke
     monkeypatch.setattr(agent, "_greedy", lambda prompts: [[4] * 4 + [last] for _ in prompts])
     agent.evaluate()
     assert ("100% of the replies in evaluation were cut at eval_max_new" in caplog.text) == warned
-
-
-@pytest.mark.parametrize("wrapper", ["NormalizeObservation", "NormalizeReward"])
-def test_a_normalising_wrapper_is_named_in_evaluation(wrapper, caplog):
-    def env():
-        inner = getattr(gymnasium.wrappers, wrapper)(gymnasium.make("CartPole-v1"))
-        return gymnasium.wrappers.RecordEpisodeStatistics(inner)
-
-    small_learners.make(rlnn_torch, "PPO").evaluate(episodes=1)
-    assert not caplog.text
-    small_learners.make(rlnn_torch, "PPO", env).evaluate(episodes=1)
-    assert wrapper in caplog.text

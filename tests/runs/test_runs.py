@@ -130,7 +130,7 @@ def test_a_nan_names_its_step_and_keeps_the_last_checkpoint(capsys):
         (["resume", "run", "env=CartPole-v0"], "env cannot change"),
         (["plot", "run", "--out", "."], "must be a file that ends in"),
         (["resume", "nowhere"], "nowhere is not a run folder"),
-        (["eval", "run/checkpoint-96"], "name the run folder around it"),
+        (["resume", "run/checkpoint-96"], "name the run folder around it"),
         (["plot", "run", "--metric", "los"], "did you mean 'loss'"),
         (["plot", "run", "--out", "none/a.png"], "cannot write none/a.png"),
         (["train", "sac", "--config", "run/config.resolved.json"], "settings of dqn"),
