@@ -15,7 +15,7 @@ from rlnn_core.cli.main import main
 
 NORMAL = {"normalize_observations": True}
 FIELDS = Dict(
-    view=Box(0, 255, (2, 8, 8, 3), np.uint8), rest=Tuple([Discrete(3, start=1), Box(5, 9)])
+    rest=Tuple([Discrete(3, start=1), Box(5, 9)]), view=Box(0, 255, (2, 8, 8, 3), np.uint8)
 )
 SETUPS = {
     "clipped": (

@@ -39,9 +39,10 @@ def test_it_trains_and_its_score_repeats(words, tmp_path, capsys):
     assert main(["eval", str(tmp_path)]) == 0
     *_, trained, _, again = capsys.readouterr().out.splitlines()
     assert trained.startswith(again)
-    assert np.isfinite(
-        json.loads((tmp_path / "training_log.jsonl").read_text().splitlines()[-1])["loss"]
-    )
+    last = json.loads((tmp_path / "training_log.jsonl").read_text().splitlines()[-1])
+    losses = [x for name, x in last.items() if name.endswith("loss")]
+    assert losses
+    assert np.isfinite(losses).all()
 
 
 def test_a_step_of_atari_takes_one_frame_of_the_buffer(tmp_path):
@@ -55,7 +56,7 @@ def test_a_step_of_atari_takes_one_frame_of_the_buffer(tmp_path):
 def test_envpool_tells_time_limits_from_terminations():
     settings = {"env_kwargs": {"max_episode_steps": 15}}
     rollout = make(rlnn_torch, "PPO", "envpool/CartPole-v1", settings=settings).collect(length=300)
-    assert_only_falls_terminate(rollout)
+    assert_only_falls_terminate(rollout, limit_wins=True)
 
 
 def test_gymnax_tells_time_limits_from_terminations():
@@ -64,9 +65,10 @@ def test_gymnax_tells_time_limits_from_terminations():
     assert_only_falls_terminate(rollout)
 
 
-def assert_only_falls_terminate(rollout):
+def assert_only_falls_terminate(rollout, limit_wins=False):
+    """EnvPool calls a fall on an episode's last step a truncation."""
     fell = np.abs(rollout.next_observations[..., 2]) > np.radians(12)
-    assert np.array_equal(rollout.terminated, fell)
+    assert np.array_equal(rollout.terminated, fell & ~(rollout.truncated & limit_wins))
     assert fell.any()
     assert (rollout.truncated & ~fell).any()
 
@@ -87,7 +89,9 @@ def test_a_video_has_a_frame_for_each_step(kind, tmp_path):
 
     score = make(rlnn_torch, "PPO").evaluate(episodes=1, video=tmp_path / f"pole.{kind}")
     frames = imageio.mimread(tmp_path / f"pole.{kind}", memtest=False)
-    assert (len(frames), frames[0].shape[:2]) == (score, (400, 600))
+    assert frames[0].shape[:2] == (400, 600)
+    # A GIF holds equal frames as one that lasts longer.
+    assert score - 3 * (kind == "gif") <= len(frames) <= score
     assert np.abs(frames[0][..., :3].astype(int) - frames[-1][..., :3]).max() > 100
     assert [path.name for path in tmp_path.iterdir()] == [f"pole.{kind}"]
 

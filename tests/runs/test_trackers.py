@@ -23,7 +23,7 @@ def test_wandb_gets_every_record(tmp_path):
     train_and_resume("wandb", tmp_path, WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     first, second = (x.read_bytes() for x in sorted(tmp_path.glob("run/wandb/*run-*/*.wandb")))
     assert (first.count(b"recent_return") >= 3, b"score" in first, b"trial" in first) == (1, 1, 1)
-    assert b"recent_return" in second
+    assert b"loss" in second
 
 
 def test_trackio_gets_every_record_in_one_run(tmp_path):
