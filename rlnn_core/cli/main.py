@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from rlnn_core.errors import DivergedError, RlnnError, WorkerError
 from rlnn_core.runs.terminal import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_COLOURS = re.compile(r"\x1b\[\d+m")  # Gymnasium's warnings have them.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,7 +54,9 @@ def _notices() -> Iterator[None]:
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            warnings.showwarning = lambda message, *_, **__: log.warning(
+                "%s", _COLOURS.sub("", str(message))
+            )
             yield
     finally:
         log.removeHandler(handler)

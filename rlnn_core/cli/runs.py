@@ -103,4 +103,5 @@ def _stored_run(
 ) -> tuple[RunFolder, str, RunConfig]:
     settings.require_training()
     algorithm, stored = folder.config()
+    folder.typed = {entry.partition("=")[0].strip() for entry in arguments.overrides}
     return folder, algorithm, settings.of_stored_run(arguments, algorithm, stored)

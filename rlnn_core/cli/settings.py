@@ -56,9 +56,16 @@ def of_new_run(arguments: argparse.Namespace) -> RunConfig:
     config = ALGORITHMS[arguments.algorithm].config()
     if arguments.recipe is not None:
         config = apply_recipe(config, arguments.recipe)
+    of_recipe = config
     if arguments.config is not None:
         config = merge_file(config, arguments.config, arguments.algorithm)
-    return _with_arguments(config, arguments, arguments.algorithm)
+    config = _with_arguments(config, arguments, arguments.algorithm)
+    for name in ("wrappers", "env_kwargs"):
+        if lost := [x for x in getattr(of_recipe, name, ()) if x not in getattr(config, name)]:
+            logging.getLogger("rlnn").warning(
+                "your %s replace the recipe's, so this run lacks %s", name, ", ".join(lost)
+            )
+    return config
 
 
 def suggest_recipe(arguments: argparse.Namespace, config: RunConfig) -> None:

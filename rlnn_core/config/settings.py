@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, TypeVar, Union, get_args, get_origin
 
@@ -38,8 +38,8 @@ class Settings:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """An older pickle lacks later settings, and the class has only their plain defaults."""
-        made = (x for x in fields(self) if x.default_factory is not MISSING)
-        vars(self).update({x.name: x.default_factory() for x in made} | state)  # type: ignore[misc]
+        made = {x.name: make() for x in fields(self) if callable(make := x.default_factory)}
+        vars(self).update(made | state)
 
 
 def without_none(annotation: object) -> tuple[Any, bool]:
@@ -57,7 +57,9 @@ def _plain_table(name: str, value: object) -> object:
     try:
         return json.loads(json.dumps(dict(value), allow_nan=False))
     except (TypeError, ValueError) as error:
-        raise ConfigError(f"{name} must hold only what JSON can: {error}") from None
+        raise ConfigError(
+            f"{name} must hold only what JSON can, such as 1e30 for inf: {error}"
+        ) from None
 
 
 def _checked(name: str, value: Any, annotation: object, allowed: checks.Range) -> object:

@@ -40,6 +40,7 @@ Metrics: TypeAlias = dict[str, Array]
 Decision: TypeAlias = tuple[HostArray, Any]
 """Actions in the networks' units, and a recurrent policy's next state or else None."""
 _MODULES = {"actor", "critic", "critics", "q"}
+_OF_MODULES = ("hidden", "activation", "layer_norm", "convolutions")
 
 
 class EnvLearner(Learner[C]):
@@ -277,8 +278,7 @@ class EnvLearner(Learner[C]):
             network._trainable.set_weights(weights)
         if (normalizer := self._collector.normalizer) is not None:
             normalizer.restore(part_of(weights, "observations"))
-        if not self.steps:
-            self._environment.restore(None)
+        self._environment.restore(None)
 
     def load(self, path: Location, *, replay: bool = True) -> Notes:
         """As for every learner. The environments then start new episodes."""
@@ -328,6 +328,11 @@ class EnvLearner(Learner[C]):
         # Modules written for release 0.1.0 expect their image flat, and its checkpoints do too.
         self._modules.flattens = self._modules.may_flatten and bool(_MODULES & {*self._own})
         make_networks()
+        idle = [x for x in _OF_MODULES if getattr(self.config, x) != getattr(self._config_type, x)]
+        if idle and not self._modules.made_any:
+            self._warn_once(
+                "own modules", f"{idle[0]} has no effect, since every module is your own"
+            )
 
     @contextmanager
     def _flattening(self, flattens: bool) -> Iterator[None]:

@@ -14,7 +14,7 @@ from rlnn_core.control.envs.sharded import ShardedStepper, own_share
 from rlnn_core.control.envs.stepping import Stepper
 from rlnn_core.control.envs.vector import SyncEnvs, Vector
 from rlnn_core.control.envs.video import recording, require_video
-from rlnn_core.control.envs.wrapper_statistics import Statistics
+from rlnn_core.control.envs.wrapper_statistics import OBSERVATIONS, Statistics
 from rlnn_core.errors import ArgumentTypeError, ConfigError
 from rlnn_core.ranks import Ranks
 
@@ -36,15 +36,29 @@ class Environment:
                 ShardedStepper(envs, *codecs, ranks) if sharded else Stepper(envs, *codecs)
             )
             on_error.pop_all()
-        self.knows_statistics = True
+        self._ranks = ranks
+        self._knows_statistics = True
         """False after loading what was stored without its wrappers' statistics."""
+        self._shared: Statistics | None = None
+        self._has_statistics = bool(self.statistics())
 
     def statistics(self) -> Statistics:
-        return wrapper_statistics.read_statistics(self.stepper.envs)
+        return self._shared or wrapper_statistics.read_statistics(self.stepper.envs)
+
+    def share_statistics(self) -> None:
+        """After each rollout, so that one rank alone can evaluate or save with those of all."""
+        if self._ranks.size > 1 and self._has_statistics:
+            own = wrapper_statistics.read_statistics(self.stepper.envs), self.stepper.num_envs
+            self._shared = wrapper_statistics.of_all_ranks(self._ranks.gather(own))
 
     def restore(self, statistics: Statistics | None) -> None:
-        self.knows_statistics = statistics is not None
+        self._knows_statistics, self._shared = statistics is not None, None
         wrapper_statistics.write_statistics(self.stepper.envs, statistics or {})
+        if OBSERVATIONS in (statistics or {}) and OBSERVATIONS not in self.statistics():
+            _log.warning(
+                "this policy was trained inside NormalizeObservation, which this environment "
+                "lacks, so it now sees other inputs; add that wrapper"
+            )
 
     def evaluates_in_place(self, other: AnyEnv | None) -> bool:
         """Whether evaluation must borrow the training copies, since no more can be made."""
@@ -88,15 +102,19 @@ class Environment:
         """One that is made is taken as it is. An id or a factory gets the learner's settings."""
         plain = replace(self._config, env_kwargs={}, wrappers=(), vectorization="sync")
         as_it_is = EnvMaker(other, plain)
+        if as_it_is.is_made and self._config.wrappers:
+            _log.warning(
+                "evaluation takes a made environment as it is, without the wrappers setting"
+            )
         return as_it_is if as_it_is.is_made else EnvMaker(other, self._config)
 
     def _normalise_as_in_training(self, envs: Vector, of_training: Statistics) -> None:
-        known = self.knows_statistics or wrapper_statistics.OBSERVATIONS not in of_training
+        known = self._knows_statistics or OBSERVATIONS not in of_training
         if not wrapper_statistics.freeze_for_evaluation(envs, of_training) or not known:
             _log.warning(
                 "evaluation cannot use the statistics that NormalizeObservation had in training, "
-                "so the policy sees other inputs and the score is too low; drop that wrapper, and "
-                "set normalize_observations=true"
+                "so the policy may see other inputs and score too low; in a new run, set "
+                "normalize_observations=true in place of that wrapper"
             )
 
 

@@ -162,7 +162,9 @@ class PPO(EnvLearner[PPOConfig]):
         if not collector.running:
             collector.start()
         if self.config.data_parallel or not NativeCollector.suits(collector, self.runtime):
-            return collector.collect(self._explorer(), length)
+            rollout = collector.collect(self._explorer(), length)
+            self._environment.share_statistics()
+            return rollout
         self._native = self._native or NativeCollector(collector, self.network, self.runtime)
         return self._native.collect(self._noise(self._rng, length, collector.stepper.copies))
 

@@ -1,5 +1,6 @@
 """The best checkpoint of a run, which stays whatever comes later."""
 
+import json
 from contextlib import suppress
 from typing import Generic
 
@@ -16,18 +17,21 @@ class Best(Generic[C, L]):
     def __init__(self, job: Job[C, L], learner: L, folder: RunFolder) -> None:
         self._job, self._learner, self._folder = job, learner, folder
         self._held: Record = {}
+        self._scoring = json.dumps([getattr(job.config, name) for name in job.scoring])
         with suppress(CheckpointError):
-            self._held = open_checkpoint(folder.path / BEST).about["notes"].get(BEST, {})
+            notes = open_checkpoint(folder.path / BEST).about["notes"]
+            self._held = notes.get(BEST, {}) if notes.get("scoring") == self._scoring else {}
 
     def consider(self, record: Record, notes: Record) -> None:
-        """A resume that ranks by something else starts afresh."""
+        """A resume that ranks by something else, or on another task, starts afresh."""
         learner, held = self._learner, self._held
         if (merit := learner.runtime.ranks.first(lambda: self._job.merit(record))) is None:
             return
         name, value = merit
         if held.get("by") != name or value > held["value"]:
             self._held = {"by": name, "value": value, "steps": learner.steps}
-            learner._save(self._folder.path / BEST, {**notes, BEST: self._held}, replay=False)
+            notes = {**notes, BEST: self._held, "scoring": self._scoring}
+            learner._save(self._folder.path / BEST, notes, replay=False)
 
     def summary(self) -> Record:
         return {BEST: self._held} if self._held else {}

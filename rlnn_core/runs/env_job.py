@@ -31,10 +31,13 @@ _LEARNERS: dict[str, type[EnvLearner[Any]]] = {x.algorithm: x for x in (PPO, SAC
 class EnvJob(Job[EnvRunConfig, _Learner]):
     unit = "step"
     identity = ("env", "seed")
+    scoring = ("env_kwargs", "wrappers", "eval_sample")
 
     def __init__(self, algorithm: str, config: EnvRunConfig, origin: Record) -> None:
         if config.env is None:
-            raise ConfigError("no environment was given; pass one such as --env CartPole-v1")
+            raise ConfigError(
+                "no environment was given; pass one such as --env CartPole-v1, or env=CartPole-v1"
+            )
         self.task, self.total, self.seed = config.env, config.steps, config.seed
         self._env = anchored_function(config.env)
         config = replace(

@@ -55,6 +55,8 @@ class Job(ABC, Generic[C, L]):
     """The settings that would make it another run, and so may not change on resuming."""
     splitting: tuple[str, ...] = ()
     """The settings that decide which data is held out, if it is not given apart."""
+    scoring: tuple[str, ...] = ()
+    """The settings that give a score its meaning."""
 
     def __init__(self, algorithm: str, config: C, origin: Record) -> None:
         """`origin` is what the run's latest checkpoint says of itself, and empty for a new run."""

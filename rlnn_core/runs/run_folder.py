@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -30,6 +30,8 @@ class RunFolder:
         self._path = path
         self._held: int | None = None
         """While it is locked, the folder's descriptor."""
+        self.typed: Collection[str] = ()
+        """The settings that the user gave whole in this command, and that so need no trust."""
 
     @property
     def path(self) -> Path:

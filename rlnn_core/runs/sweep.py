@@ -140,7 +140,7 @@ class Sweep:
                 score = json.loads(summary.read_bytes()).get("final_score")
                 scores[trial.group] += [] if score is None else [score]
         for group, values in scores.items():
-            if values:
+            if len(values) > 1:
                 middle, low, high = summarised(np.array(values)[:, None])[:, 0]
                 print(
                     f"{group or self._algorithm}: {middle:.4g} [{low:.4g}, {high:.4g}], the IQM "

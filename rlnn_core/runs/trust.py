@@ -50,7 +50,7 @@ def admit(folder: RunFolder, config: RunConfig, *, training: bool) -> bool:
     unused = () if training else _ONLY_IN_TRAINING
     for name in _PASS_ARGUMENTS:
         value = getattr(stored, name, None)
-        is_harmless = name in unused or is_in_a_recipe(name, value)
+        is_harmless = name in (*unused, *folder.typed) or is_in_a_recipe(name, value)
         if value and value == getattr(config, name) and not is_harmless:
             raise _refusal(folder, f"{name}={value!r} would be passed to code", name)
     wanted = set(references(config))

@@ -13,6 +13,8 @@ from toy_envs import Countdown, Forbidding
 
 import rlnn_torch
 from rlnn_core import ConfigError, EnvError, RlnnError
+from rlnn_core.control.envs.vector import SyncEnvs
+from rlnn_core.control.envs.wrapper_statistics import of_all_ranks, read_statistics
 
 
 def logged(agent, steps):
@@ -151,6 +153,59 @@ def test_evaluation_uses_the_wrappers_statistics_from_training(env, tmp_path, ca
     bare.set_weights(agent.weights())
     bare.evaluate()
     assert "cannot use the statistics that NormalizeObservation had" in caplog.text
+    make(rlnn_torch, "PPO", FarFromZero).load(tmp_path)
+    assert "was trained inside NormalizeObservation" in caplog.text
+
+
+def test_the_statistics_of_ranks_pool_as_those_of_their_copies():
+    def stepped(*seeds):
+        envs = SyncEnvs([wrappers.NormalizeObservation(gym.make("Pendulum-v1")) for _ in seeds])
+        for env, seed in zip(envs.envs, seeds, strict=True):
+            env.reset(seed=seed), env.step([1.0])
+        return read_statistics(envs), len(seeds)
+
+    pooled, (whole, _) = of_all_ranks([stepped(0), stepped(1, 2)]), stepped(0, 1, 2)
+    for name, value in whole["obs_rms"].items():
+        assert pooled["obs_rms"][name] == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    "named", [("NormalizeReward",), ("RecordEpisodeStatistics", "ClipReward(0, 0.1)")]
+)
+def test_returns_are_those_beneath_the_wrappers_setting(named, caplog):
+    agent = make(rlnn_torch, "PPO", settings={"wrappers": (*named, "TimeLimit(5)")})
+    assert ({*logged(agent, 32)[0]["episode_returns"]}, agent.evaluate(episodes=2)) == ({5}, 5)
+    assert not caplog.text
+    agent.evaluate(episodes=1, env=gym.make("CartPole-v1"))
+    assert "without the wrappers setting" in caplog.text
+
+
+def test_a_reward_wrapper_of_the_users_is_named(caplog):
+    logged(make(rlnn_torch, "PPO", lambda: wrappers.ClipReward(Countdown(), 0, 0.5)), 32)
+    assert caplog.text.count("put RecordEpisodeStatistics inside") == 1
+
+
+def test_a_vector_recorder_survives_the_reset_of_one_copy():
+    def returns(*named):
+        envs = SyncVectorEnv([partial(gym.make, "CartPole-v1")] * 2, autoreset_mode="Disabled")
+        records = logged(make(rlnn_torch, "PPO", envs, settings={"wrappers": named}), 128)
+        return [x for record in records for x in record["episode_returns"]]
+
+    assert returns("RecordEpisodeStatistics") == returns() != []
+
+
+def test_what_only_looks_like_an_environment_is_refused():
+    members = {"observation_space": 0, "action_space": 0, "reset": id, "step": lambda self, x: x}
+    with pytest.raises(EnvError, match=r"subclass gymnasium\.Env"):
+        rlnn_torch.PPO(type("OldGym", (), members)())
+
+
+def test_settings_for_rlnns_modules_are_named_if_there_are_none(caplog):
+    config = rlnn_torch.DQNConfig(layer_norm=True)
+    rlnn_torch.DQN("CartPole-v1", config)
+    assert not caplog.text
+    rlnn_torch.DQN("CartPole-v1", config, q=rlnn_torch.mlp(4, 2))
+    assert "layer_norm has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -53,6 +53,16 @@ def test_a_step_of_atari_takes_one_frame_of_the_buffer(tmp_path):
     assert 4000 < stored / 2000 < 7300
 
 
+def test_envpools_atari_scores_the_whole_game_unclipped():
+    def score(**options):
+        settings = {"env_kwargs": {"max_episode_steps": 900, **options}}
+        agent = make(rlnn_torch, "PPO", "envpool/SpaceInvaders-v5", settings=settings)
+        return agent.evaluate(episodes=1, sample=True)
+
+    assert score(reward_clip=True) == score() > 50
+    assert score(reward_clip=True, episodic_life=True) > 50
+
+
 def test_envpool_tells_time_limits_from_terminations():
     settings = {"env_kwargs": {"max_episode_steps": 15}}
     rollout = make(rlnn_torch, "PPO", "envpool/CartPole-v1", settings=settings).collect(length=300)

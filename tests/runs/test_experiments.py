@@ -55,7 +55,15 @@ def records(run="run"):
     [
         (0, ["--env", "own0:Own0-v0"], 6),
         (1, ["--env", "own1:make", "env_kwargs.limit=2"], 3),
-        (2, ["--env", "own2.py:make", "wrappers=own2.py:Times(by=10),ClipReward(0, 25)"], 55),
+        (
+            2,
+            [
+                "--env",
+                "own2.py:make",
+                "wrappers=own2.py:Times(by=10),ClipReward(0, 25),RecordEpisodeStatistics",
+            ],
+            55,
+        ),
     ],
 )
 def test_code_in_the_working_folder_trains_and_is_scored_later(n, words, score, capsys):
@@ -137,6 +145,22 @@ def test_the_best_checkpoint_outlives_worse_ones_and_any_is_scored(capsys):
     for path, steps in [("run/best", best), ("alone", 352), ("run/checkpoint-384", 384)]:
         assert main(["eval", path, "eval_episodes=1"]) == 0
         assert float(capsys.readouterr().out.splitlines()[-1].split()[2]) == scores[steps]
+
+
+def test_the_best_starts_afresh_on_another_task():
+    assert main(["train", *PPO, "--env", "CartPole-v1", "eval_steps=32", "--out", "run"]) == 0
+    assert main(["resume", "run", "--steps", "96", "wrappers=TimeLimit(5)"]) == 0
+    assert json.loads(Path("run/summary.json").read_text())["best"]["value"] == 5
+    Path("run/signature.json").unlink()
+    assert main(["eval", "run"]) == 2
+    assert main(["eval", "run", "wrappers=TimeLimit(5)"]) == 0
+
+
+def test_replacing_a_recipes_wrappers_is_named(capsys):
+    assert main(["config", "ppo", "--recipe", "atari", "env_kwargs.mode=0"]) == 0
+    assert not capsys.readouterr().err
+    assert main(["config", "ppo", "--recipe", "atari", "wrappers=TimeLimit(5)"]) == 0
+    assert "this run lacks AtariPreprocessing" in capsys.readouterr().err
 
 
 def test_the_interquartile_mean_and_its_interval():

@@ -33,6 +33,7 @@ class Mutant:
         module = self.function.partition(":")[0]
         path = self.function if "." in module else f"rlnn_core.maths.{self.function}"
         target: Any = pkgutil.resolve_name(path)
+        target = getattr(target, "__func__", target)
         # Unparsing makes the text independent of how the file is formatted.
         source = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(target))))
         if self.right not in source:

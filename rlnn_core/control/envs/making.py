@@ -19,7 +19,7 @@ from rlnn_core.config.references import find_function, is_importable, look_in_wo
 from rlnn_core.config.wrapper_names import NamedWrapper
 from rlnn_core.control.envs.functional import FunctionalEnv
 from rlnn_core.control.envs.vector import Env, SyncEnvs, Vector
-from rlnn_core.control.envs.wrappers import informing, wrapped_in
+from rlnn_core.control.envs.wrappers import finished, wrapped_in
 from rlnn_core.errors import ArgumentTypeError, ConfigError, EnvError, RlnnError, require_extra
 
 EnvSource: TypeAlias = str | Callable[..., Any] | FunctionalEnv
@@ -66,11 +66,16 @@ class EnvMaker:
         how = self._config.vectorization
         first = self._bare(copies, seed, rendered)
         if _is_functional(first):
+            if self._wrappers and not self._wrappers[0].name.endswith("JaxToNumpy"):
+                raise ConfigError(
+                    "Gymnasium's wrappers need NumPy arrays, and this environment gives JAX's; put "
+                    "JaxToNumpy first in wrappers, which keeps it out of the compiled update"
+                )
             first = pkgutil.resolve_name(_FUNCTIONAL_ENVS)(first, copies)
         if isinstance(first, VectorEnv):
             if how == "subprocess":
                 raise ConfigError("this environment is batched already; drop vectorization")
-            return self._wrapped(first)  # type: ignore[no-any-return]
+            return self._wrapped(first)
         if how == "batched" or (how == "subprocess" and self.is_made):
             needed = "an id" if how == "batched" else "an id or a function that makes one"
             raise ConfigError(f"vectorization={how!r} needs env as {needed}")
@@ -109,9 +114,9 @@ class EnvMaker:
         return self._finished(self._bare(1, 0, rendered))
 
     def _finished(self, env: Env) -> Env:
-        return informing(self._wrapped(env), masks=self._config.action_mask)
+        return finished(env, self._wrappers, masks=self._config.action_mask)
 
-    def _wrapped(self, env: Any) -> Any:
+    def _wrapped(self, env: Vector) -> Vector:
         for wrapper in self._wrappers:
             env = wrapped_in(wrapper, env)
         return env
@@ -135,7 +140,16 @@ def _in_a_worker(source: AnyEnv, config: EnvLearnerConfig, parent: int) -> Env:
 
 
 def _is_functional(env: object) -> bool:
-    return not isinstance(env, (gym.Env, VectorEnv, type)) and isinstance(env, FunctionalEnv)
+    if isinstance(env, (gym.Env, VectorEnv, type)) or not isinstance(env, FunctionalEnv):
+        return False
+    try:
+        inspect.signature(env.step).bind("key", "state", "action")
+    except TypeError:
+        raise EnvError(
+            f"{type(env).__name__} is neither a Gymnasium environment nor a FunctionalEnv, whose "
+            "step takes (key, state, action); subclass gymnasium.Env, or pass the id"
+        ) from None
+    return True
 
 
 def factory_named(name: str) -> Callable[..., Any] | None:

@@ -3,10 +3,12 @@
 from typing import Any
 
 import envpool
+import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.control.envs.vector import Info, Vector, VectorStep
+from rlnn_core.control.envs.wrappers import GAME_GOES_ON
 from rlnn_core.errors import EnvError, suggestion
 
 
@@ -32,11 +34,17 @@ class Pool(Vector):
         if seed is not None and seed != self._unused_seed:
             self._pool.close()
             self._pool = self._made(seed)
-        self._unused_seed = None
+        self._unused_seed, self._scores = None, np.zeros(self.num_envs)
         return self._pool.reset(options=options)  # type: ignore[no-any-return]
 
     def step(self, actions: HostArray) -> VectorStep:
-        return self._pool.step(actions)  # type: ignore[no-any-return]
+        observations, rewards, terminated, truncated, info = self._pool.step(actions)
+        if "reward" in info and "terminated" in info:  # Atari may clip rewards, and end at a life.
+            self._scores += info["reward"]
+            over = info["terminated"].astype(bool) | truncated
+            info = {**info, "episode": {"r": self._scores}, "_episode": over, GAME_GOES_ON: ~over}
+            self._scores = np.where(over, 0, self._scores)
+        return observations, rewards, terminated, truncated, info
 
     def render(self) -> Any:
         return self._pool.render()

@@ -12,7 +12,7 @@ from rlnn_core.control.envs.actions import ActionDecoder
 from rlnn_core.control.envs.fields import MASK, PerCopy
 from rlnn_core.control.envs.observations import ObservationEncoder
 from rlnn_core.control.envs.vector import Info, Vector, has_copies, layers, reset_mode
-from rlnn_core.control.envs.wrappers import GAME_GOES_ON
+from rlnn_core.control.envs.wrappers import GAME_GOES_ON, changes_rewards
 from rlnn_core.engine import BaseEngine, numpy_engine
 from rlnn_core.engine.registry import engine_of
 from rlnn_core.errors import EnvError
@@ -50,7 +50,8 @@ class Stepper:
         self.num_envs, self.mode = envs.num_envs, reset_mode(envs)
         self.owner: BaseEngine | None = None
         """The backend whose arrays the environment gives, if they are not NumPy's."""
-        self._masked, self._told = bool(encode.layout.choices), not advises
+        self._masked, self._advises, self._told = bool(encode.layout.choices), advises, set[str]()
+        self._changes_rewards = changes_rewards(envs)
 
     @property
     def copies(self) -> int:
@@ -85,7 +86,7 @@ class Stepper:
                 successors = successors.copy()
                 successors[ended] = self._finals(info, infos, observations[ended], truncated)
             elif self.mode is AutoresetMode.DISABLED:
-                raw, info = self._on_host(self.envs.reset(options={"reset_mask": ended}))
+                raw, info = self._on_host(self.envs.reset(options=self._resetting(ended)))
                 observations = np.where(
                     _rows(ended, successors), self._encoded(raw, info, ~ended), successors
                 )
@@ -97,6 +98,10 @@ class Stepper:
             "the environment resets without giving info['final_obs'], so an episode that is cut "
             "short bootstraps from the next one's first observation"
         )
+
+    def _resetting(self, ended: HostArray) -> dict[str, Any]:
+        records = any(type(x).__name__ == "RecordEpisodeStatistics" for x in layers(self.envs))
+        return (_Kept if records else dict)(reset_mask=ended)
 
     def _returns(self, infos: Mapping[int, Info]) -> dict[int, float]:
         """`info["episode"]` knows the rewards from beneath any wrapper that changes them."""
@@ -110,6 +115,11 @@ class Stepper:
                 continue
             else:
                 returns[copy] = float(self.sums[copy])
+                if self._changes_rewards:
+                    self._tell(
+                        "logged returns are of the rewards as a wrapper has changed them; for the "
+                        "environment's own, put RecordEpisodeStatistics inside that wrapper"
+                    )
             self.sums[copy] = 0
         return returns
 
@@ -186,9 +196,16 @@ class Stepper:
         return owner.beside(owner.from_numpy(actions), self._like)
 
     def _tell(self, message: str) -> None:
-        if not self._told:
-            self._told = True
+        if self._advises and message not in self._told:
+            self._told.add(message)
             _log.warning("%s", message)
+
+
+class _Kept(dict[str, Any]):
+    """Gymnasium 1.4 pops `reset_mask`, and its recorder then clears the sums of every copy."""
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return self.get(key, *default)
 
 
 def no_legal_action(copy: int) -> EnvError:

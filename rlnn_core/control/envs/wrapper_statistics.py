@@ -1,5 +1,7 @@
 """The running statistics of Gymnasium's normalising wrappers, which a fresh copy would lack."""
 
+from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,12 +22,23 @@ def read_statistics(envs: Vector) -> Statistics:
         own = [vars(layer)[name] for layer in layers(envs) if name in vars(layer)]
         held = [x for x in own[:1] or of_copies(envs, name) if isinstance(x, RunningMeanStd)]
         if held:
-            counts = [x.count for x in held]
-            mean = np.average([np.asarray(x.mean, float) for x in held], 0, counts)
-            variance = np.average([x.var + (x.mean - mean) ** 2 for x in held], 0, counts)
-            count = float(np.mean(counts))
-            found[name] = {"mean": mean.tolist(), "var": variance.tolist(), "count": count}
+            found[name] = _pooled([(x.mean, x.var, x.count) for x in held], [1] * len(held))
     return found
+
+
+def of_all_ranks(shares: Sequence[tuple[Statistics, int]]) -> Statistics:
+    """From each rank's own, and its number of copies."""
+    each, copies = zip(*shares, strict=True)
+    moments = itemgetter("mean", "var", "count")
+    return {name: _pooled([moments(x[name]) for x in each], copies) for name in each[0]}
+
+
+def _pooled(parts: Sequence[tuple[Any, Any, float]], copies: Sequence[int]) -> dict[str, Any]:
+    means, variances, counts = (np.array(x, float) for x in zip(*parts, strict=True))
+    mean = np.average(means, 0, counts * copies)
+    variance = np.average(variances + (means - mean) ** 2, 0, counts * copies)
+    count = float(np.average(counts, weights=copies))
+    return {"mean": mean.tolist(), "var": variance.tolist(), "count": count}
 
 
 def write_statistics(envs: Vector, statistics: Statistics) -> None:

@@ -1,14 +1,16 @@
-"""Wrappers that a setting names, and one that brings what rlnn needs of a copy into its info."""
+"""Wrappers that a setting names, and those that bring what rlnn needs of a copy into its info."""
 
+from collections.abc import Sequence
 from typing import Any, SupportsFloat, TypeVar
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorRewardWrapper
 
 from rlnn_core.config.references import find_function
 from rlnn_core.config.wrapper_names import NamedWrapper
 from rlnn_core.control.envs.fields import MASK
-from rlnn_core.control.envs.vector import Env, Info, Vector
+from rlnn_core.control.envs.vector import Env, Info, Vector, layers
 from rlnn_core.errors import ConfigError, EnvError, suggestion
 
 E = TypeVar("E", Env, Vector)
@@ -44,17 +46,47 @@ def _found(named: NamedWrapper, batched: bool) -> Any:
     return find_function("wrappers", f"{home.__name__}:{named.name}")
 
 
-def informing(env: Env, *, masks: bool) -> Env:
-    """`env`, with its `action_masks()` and SB3's mark of a lost life in its info."""
+def finished(env: Env, wrappers: Sequence[NamedWrapper], *, masks: bool) -> Env:
+    """`env` in its wrappers. Its info then has its `action_masks()`, SB3's mark of a lost life,
+    and each episode's return as it was beneath those wrappers."""
+    tally = None
+    if wrappers:
+        env = tally = _Tally(env)
+    for wrapper in wrappers:
+        env = wrapped_in(wrapper, env)
     masks = masks and env.has_wrapper_attr("action_masks")
     lives = env.has_wrapper_attr("was_real_done")
-    return _Informing(env, masks, lives) if masks or lives else env
+    return _Informing(env, masks, lives, tally) if masks or lives or wrappers else env
+
+
+def changes_rewards(envs: Vector) -> bool:
+    """Whether one of Gymnasium's reward wrappers is in reach."""
+    *outer, base = layers(envs)
+    inner = next(iter(getattr(base, "envs", ())), None)
+    while isinstance(inner, gym.Wrapper):
+        outer.append(inner)  # type: ignore[arg-type]
+        inner = inner.env
+    kinds = gym.RewardWrapper, VectorRewardWrapper
+    return any(isinstance(x, kinds) or type(x).__name__ == "NormalizeReward" for x in outer)
+
+
+class _Tally(gym.Wrapper[Any, Any, Any, Any]):
+    total = 0.0
+
+    def reset(self, **options: Any) -> tuple[Any, Info]:
+        self.total = 0.0
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        result = self.env.step(action)
+        self.total += float(np.sum(result[1]))  # type: ignore[call-overload]
+        return result
 
 
 class _Informing(gym.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: Env, masks: bool, lives: bool) -> None:
+    def __init__(self, env: Env, masks: bool, lives: bool, tally: _Tally | None) -> None:
         super().__init__(env)
-        self._masks, self._lives = masks, lives
+        self._masks, self._lives, self._tally = masks, lives, tally
 
     def reset(self, **options: Any) -> tuple[Any, Info]:
         observation, info = self.env.reset(**options)
@@ -66,6 +98,8 @@ class _Informing(gym.Wrapper[Any, Any, Any, Any]):
             info = self._with_mask(info)
         elif self._lives and not self.env.get_wrapper_attr("was_real_done"):
             info = {**info, GAME_GOES_ON: True}
+        if (terminated or truncated) and self._tally is not None and GAME_GOES_ON not in info:
+            info = {"episode": {"r": self._tally.total}, **info}
         return observation, reward, terminated, truncated, info
 
     def _with_mask(self, info: Info) -> Info:

@@ -37,6 +37,7 @@ class Modules:
         images = [field for field in encode.fields if is_image(field.space, config.network)]
         self.may_flatten = any(len(field.slot.shape) == 1 for field in images)
         """Whether the observation is an image that release 0.1.0 flattened."""
+        self.made_any = False
         self.flattens = False
         """Set to do as that release did, for its checkpoints."""
         if (config.network == "cnn" or config.convolutions) and not images:
@@ -83,6 +84,7 @@ class Modules:
         return self.module(self._body(tuple(sizes), 0, HIDDEN_GAIN, activated=True))
 
     def module(self, definition: Body | Cell | CategoricalPolicy | GaussianPolicy) -> Module:
+        self.made_any = True
         return self._runtime.module(definition, definition.init(self._rng))  # type: ignore[arg-type]
 
     def probe(
