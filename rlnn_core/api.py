@@ -31,6 +31,7 @@ from rlnn_core.maths.actor_losses import discrete_sac_actor_loss, sac_actor_loss
 from rlnn_core.maths.advantages import gae, masked_gae
 from rlnn_core.maths.bleu import bleu
 from rlnn_core.maths.discrete import Bernoulli, MaskedCategorical, MultiCategorical
+from rlnn_core.maths.distillation import distillation_advantages, distillation_loss
 from rlnn_core.maths.distributional import (
     categorical_target,
     categorical_value_loss,
@@ -55,6 +56,14 @@ from rlnn_core.maths.policy_losses import (
     ppo_policy_loss,
     reinforce_loss,
 )
+from rlnn_core.maths.preferences import (
+    bradley_terry_loss,
+    dpo_loss,
+    ipo_loss,
+    kto_loss,
+    orpo_loss,
+    simpo_loss,
+)
 from rlnn_core.maths.reductions import aggregate, loss_denominator
 from rlnn_core.maths.returns import lambda_returns, n_step_returns
 from rlnn_core.maths.sampler import SamplerWeights, sampler_weights
@@ -63,6 +72,7 @@ from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip, Rei
 from rlnn_core.maths.targets import q_learning_target, td3_target_actions, td_target, twin_q_target
 from rlnn_core.maths.token_returns import (
     kl_shaped_rewards,
+    overlong_penalty,
     reinforce_pp_advantages,
     remax_advantages,
     rewards_to_go,
@@ -147,6 +157,7 @@ __all__ = [
     "WorkerError",
     "aggregate",
     "bleu",
+    "bradley_terry_loss",
     "categorical_target",
     "categorical_value_loss",
     "checked",
@@ -156,6 +167,9 @@ __all__ = [
     "continuous_target_entropy",
     "discrete_sac_actor_loss",
     "discrete_target_entropy",
+    "distillation_advantages",
+    "distillation_loss",
+    "dpo_loss",
     "entropy_bonus",
     "exact_kl_penalty",
     "gae",
@@ -163,7 +177,9 @@ __all__ = [
     "group_signal",
     "high_entropy_mask",
     "huber_value_loss",
+    "ipo_loss",
     "kl_shaped_rewards",
+    "kto_loss",
     "lambda_returns",
     "linear_log_probs",
     "loss_denominator",
@@ -171,6 +187,8 @@ __all__ = [
     "merge_metrics",
     "multi_reward_advantages",
     "n_step_returns",
+    "orpo_loss",
+    "overlong_penalty",
     "policy_loss",
     "position_ids",
     "ppo_policy_loss",
@@ -187,6 +205,7 @@ __all__ = [
     "sac_actor_loss",
     "sample_tokens",
     "sampler_weights",
+    "simpo_loss",
     "squared_value_loss",
     "td3_actor_loss",
     "td3_target_actions",

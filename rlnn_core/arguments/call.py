@@ -146,6 +146,13 @@ class Call(Generic[A_co]):
         array = self.engine.stop_gradient(self._required(name))
         return self._real(name, array, counted, allow, unread)
 
+    def within(self, name: str, array: Array, allowed: checks.Range) -> Array:
+        """`array`, as an accessor gave it, after a value check against a closed range."""
+        if self.checking:
+            values = self._values(array)
+            refuse(name, values, (values < allowed.low) | (values > allowed.high), allowed.wording)
+        return array
+
     def mask(self) -> Array:
         """The `mask` argument as bools, or None where everything counts."""
         return self.flags("mask") if self._arrays["mask"] is not None else None

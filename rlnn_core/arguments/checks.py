@@ -49,6 +49,11 @@ def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, (float, int, np.floating, np.integer)) and not isinstance(value, bool)
 
 
+def is_exactly(value: object, number: float) -> bool:
+    """Whether a checked setting is this number. An array never is, as reading it would wait."""
+    return isinstance(value, float) and value == number
+
+
 def number(name: str, value: object, allowed: Range) -> float:
     """`value` as a Python float, which unlike a NumPy one never widens an array."""
     if type(value) is not float and not is_number(value):

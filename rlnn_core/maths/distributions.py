@@ -148,11 +148,16 @@ def inverse_cdf(call: Call[object], log_probs: Array) -> Array:
 def normalized(call: Call[object], counted: Array = None, temperature: object = 1.0) -> Array:
     call.without_last_axis("the choices")
     logits = call.variable("logits", counted, allow="finite or -inf")
+    return tempered(call, "logits", logits, temperature)
+
+
+def tempered(call: Call[object], name: str, logits: Array, temperature: object) -> Array:
+    """The log-softmax of `logits` / `temperature`, which an error calls `name`."""
     if call.checking:
         best = call.engine.to_numpy(call.engine.stop_gradient(logits)).max(axis=-1)
-        refuse("logits", best, best == -math.inf, "above -inf for at least one choice")
+        refuse(name, best, best == -math.inf, "above -inf for at least one choice")
     temperature = call.setting("temperature", temperature, checks.POSITIVE)
-    plain = isinstance(temperature, float) and temperature == 1.0
+    plain = checks.is_exactly(temperature, 1.0)
     return call.engine.log_softmax(logits if plain else logits / temperature)
 
 

@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias, get_args
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
+from rlnn_core.engine.namespace import Namespace
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.maths import kinks
 from rlnn_core.maths.distributions import expectation, read_logits
@@ -103,5 +104,10 @@ def exact_kl_penalty(
     call.same_shape("ref_logits")
     xp, (log_probs, counted) = call.xp, read_logits(call)
     reference = call.constant("ref_logits", widen(counted), allow="finite or -inf")
-    per_token = expectation(xp, log_probs, log_probs - call.engine.log_softmax(reference))
+    per_token = exact_kl(xp, log_probs, call.engine.log_softmax(reference))
     return call.result(reduce_tokens(call, per_token, counted, reduce, denominator))
+
+
+def exact_kl(xp: Namespace, log_p: Array, log_q: Array) -> Array:
+    """KL(p‖q) over the last axis."""
+    return expectation(xp, log_p, log_p - log_q)

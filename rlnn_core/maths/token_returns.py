@@ -3,7 +3,7 @@
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
 from rlnn_core.arrays import A, Array
-from rlnn_core.maths import whitening
+from rlnn_core.maths import kinks, whitening
 from rlnn_core.maths.kl import Estimator, kl_per_token
 from rlnn_core.maths.reductions import read_rows, zero_masked
 from rlnn_core.maths.steps import scan_counted
@@ -77,10 +77,40 @@ def kl_shaped_rewards(
     return call.result(call.constant("token_rewards", counted) - kl_coef * kl)
 
 
+def overlong_penalty(
+    lengths: A, limit: int, buffer: int, *, coef: float = 1.0, capped: bool = True
+) -> A:
+    """DAPO's soft penalty on length (Yu et al. 2025), to be added to each completion's reward.
+
+        coef · clip((limit − buffer − lengths) / buffer, −1, 0)
+
+    It is 0 until the last `buffer` tokens before `limit`, and falls to −coef at the limit. Beyond
+    the limit it stays there, as in the paper and TRL; with `capped=False` it falls on, as in verl.
+    `lengths` counts tokens, in any shape. The result is floating point, and has no gradient.
+
+    >>> import numpy as np
+    >>> overlong_penalty(np.array([80, 90, 100, 120]), limit=100, buffer=20).tolist()
+    [0.0, -0.5, -1.0, -1.0]
+    """
+    call = Call(lengths=lengths)
+    limit = checks.whole_number("limit", limit, least=1)
+    buffer = checks.whole_number("buffer", buffer, least=1, most=limit)
+    coef = call.setting("coef", coef, checks.NON_NEGATIVE)
+    tokens = call.within("lengths", call.constant("lengths"), checks.NON_NEGATIVE)
+    penalty = kinks.at_most(call.xp, (float(limit - buffer) - tokens) / float(buffer), 0.0)
+    if checks.switch("capped", capped):
+        penalty = kinks.at_least(call.xp, penalty, -1.0)
+    return call.result(coef * penalty)
+
+
+def discounted_sums(call: Call[object], x: Array, gamma: float | Array, counted: Array) -> Array:
+    """`rewards_to_go`, for a constant `x` that is already 0 wherever it does not count."""
+    sums = scan_counted(call, x, call.xp.ones_like(x) * gamma, counted)
+    return zero_masked(call.xp, sums, counted)
+
+
 def _to_go(call: Call[object], gamma: object) -> tuple[Array, Array]:
     call.same_shape("mask")
     call.needs_axis("time")
     gamma, counted = call.setting("gamma", gamma, checks.UNIT), call.mask()
-    rewards = call.constant("token_rewards", counted)
-    returns = scan_counted(call, rewards, call.xp.ones_like(rewards) * gamma, counted)
-    return zero_masked(call.xp, returns, counted), counted
+    return discounted_sums(call, call.constant("token_rewards", counted), gamma, counted), counted
