@@ -100,6 +100,13 @@ _ALL = (
             "SAPO": {"tau_pos": 1.0, "tau_neg": 1.05},
             "LogRatioClip": {"clip_eps": 0.4},
             "SteppedEntropy": {"target": 0.2, "step_size": 0.005},
+            "dpo_loss": {"beta": 0.1, "label_smoothing": 0.0},
+            "ipo_loss": {"beta": 0.1},
+            "simpo_loss": {"beta": 0.1, "margin": 0.5},
+            "kto_loss": {"beta": 0.1, "desirable_weight": 1.0, "undesirable_weight": 1.0},
+            "bradley_terry_loss": {"center_coef": 0.0},
+            "distillation_loss": {"divergence": "reverse_kl", "temperature": 1.0},
+            "overlong_penalty": {"coef": 1.0, "capped": True},
         },
     ),
     Preset(
@@ -122,6 +129,7 @@ _ALL = (
             "SAPO": {"tau_pos": 1.0, "tau_neg": 1.05},
             "LogRatioClip": {"clip_eps": 0.2},
             "ProportionalKL": {"initial": 0.001, "target": 0.1, "horizon": 10_000},
+            "overlong_penalty": {"capped": False},
         },
     ),
     Preset(
@@ -176,6 +184,12 @@ _ALL = (
             "reference_kl_penalty": {"estimator": "k1", "cap": None, "reduce": "row_mean"},
             "kl_shaped_rewards": {"kl_coef": 0.04, "estimator": "k3"},
             "sampler_weights": {"level": "token", "high": 2.0, "outside": "clip"},
+            "distillation_loss": {
+                "divergence": "forward_kl",
+                "temperature": 2.0,
+                "rescale": True,
+                "reduce": "token_mean",
+            },
         },
     ),
     Preset(

@@ -24,6 +24,16 @@ NEWER = {
 
 _LOG_PROBS = ("log_prob", "logp", "lp", "per_token_logp", "action_log_prob", "token_log_prob")
 _CLIPS = ("eps", "epsilon", "clip", "clip_eps", "clip_range", "clip_ratio", "clip_coef")
+_SIDES = ("chosen", "rejected")
+
+
+def _of_a_completion(*owners: str) -> tuple[str, ...]:
+    """Such as `policy_chosen_logps` and `rewards_chosen`."""
+    kinds = (*_LOG_PROBS, "reward", "score")
+    pairs = [(owner, kind) for owner in owners for kind in kinds]
+    return (*owners, *(name for a, b in pairs for name in (f"{a}_{b}", f"{b}_{a}")))
+
+
 _ALIASES = {
     "mask": (
         *("response_mask", "completion_mask", "loss_mask", "action_mask", "row_mask"),
@@ -53,6 +63,13 @@ _ALIASES = {
     "kl_coef": ("beta", "kl_beta"),
     "eps": ("epsilon",),
     "delta": ("kappa",),
+    **{side: _of_a_completion(side, f"policy_{side}", f"pi_{side}") for side in _SIDES},
+    **{f"ref_{side}": _of_a_completion(f"ref_{side}", f"reference_{side}") for side in _SIDES},
+    "desirable": ("label", "is_desirable"),
+    "center_coef": ("center_rewards_coefficient",),
+    "logits": ("student_logit",),
+    "teacher_log_probs": tuple(f"teacher_{name}" for name in _LOG_PROBS),
+    "lengths": ("completion_length", "response_length"),
     "log_probs": (*_LOG_PROBS, *NEWER["log_probs"]),
     "old_log_probs": tuple(x for name in _LOG_PROBS for x in (f"old_{name}", f"{name}_old")),
     "ref_log_probs": tuple(

@@ -286,7 +286,7 @@ MUTANTS = (
     Mutant(
         "the temperature is left out",
         "sampler-mismatch",
-        "distributions:normalized",
+        "distributions:tempered",
         "logits / temperature",
         "logits",
         "token_log_probs",

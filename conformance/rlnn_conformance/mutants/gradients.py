@@ -70,9 +70,9 @@ MUTANTS = (
     Mutant(
         "the exact KL holds its probabilities constant",
         "kl-gradient-bias",
-        "kl:exact_kl_penalty",
-        "expectation(xp, log_probs,",
-        "expectation(xp, call.engine.stop_gradient(log_probs),",
+        "kl:exact_kl",
+        "expectation(xp, log_p,",
+        "expectation(xp, log_p.detach(),",
         "exact_kl_penalty",
     ),
     Mutant(

@@ -237,6 +237,10 @@ def exp(x: Ball) -> Ball:
     return result.made_from((x, lambda g: g * result))
 
 
+def expm1(x: Ball) -> Ball:
+    return _rising(x, np.expm1, lambda y: y + 1)
+
+
 def log(x: Ball) -> Ball:
     return _rising(x, lambda v: np.log(np.maximum(v, 0)), lambda _: 1 / x.held)
 

@@ -115,3 +115,11 @@ def kl_shaped_rewards(
     no_drift = log_probs.beside(np.zeros(()))
     kl = estimate(estimator, log_probs - ref_log_probs, no_drift, None, bound)
     return reductions.masked(token_rewards - kl_coef * kl, mask)
+
+
+def overlong_penalty(
+    lengths: Table, limit: int, buffer: int, coef: float = 1.0, capped: bool = True
+) -> Table:
+    """Its inputs are whole numbers, which have no radius."""
+    excess = np.maximum(lengths - (limit - buffer), 0)
+    return np.asarray(-coef * (np.minimum(excess, buffer) if capped else excess) / buffer)

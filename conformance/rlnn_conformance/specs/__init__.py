@@ -5,10 +5,12 @@ from rlnn_conformance.specs import (
     advantages,
     controllers,
     discrete,
+    distillation,
     distributions,
     groups,
     kl,
     policy_losses,
+    preferences,
     reductions,
     returns,
     targets,
@@ -17,7 +19,7 @@ from rlnn_conformance.specs import (
 )
 
 _MODULES = (
-    *(reductions, advantages, returns, groups, policy_losses, kl),
+    *(reductions, advantages, returns, groups, policy_losses, kl, preferences, distillation),
     *(value_losses, targets, distributions, discrete, tokens, controllers),
 )
 

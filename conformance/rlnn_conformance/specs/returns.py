@@ -59,6 +59,16 @@ def _shaped(draw: Draw) -> Case:
     return {**arrays, "kl_coef": draw.setting("kl_coef", 0.25), **case}
 
 
+def _overlong(draw: Draw) -> Case:
+    limit = draw.setting("limit", 4, 8, 13)
+    return {
+        "lengths": draw.integers(draw.shape(), limit + limit // 2 + 2),
+        "limit": limit,
+        "buffer": 1 + draw.below(limit),
+        **draw.options(coef=(0.25,), capped=(False,)),
+    }
+
+
 _VTRACE = Spec(
     "vtrace",
     FAMILY,
@@ -133,5 +143,13 @@ SPECS = (
         ("rewards",),
         traits=traits("mask", "empty"),
         log_ratio="log_probs",
+    ),
+    Spec(
+        "overlong_penalty",
+        FAMILY,
+        _overlong,
+        oracle.overlong_penalty,
+        ("penalties",),
+        traits=traits("empty"),
     ),
 )

@@ -126,3 +126,16 @@ def kl_shaped_rewards(
         return float(token_rewards[at]) - kl_coef * kl
 
     return fill(token_rewards.shape, mask, reward)
+
+
+def overlong_penalty(
+    lengths: Table, limit: int, buffer: int, coef: float = 1.0, capped: bool = True
+) -> Table:
+    def penalty(at: Index) -> float:
+        if lengths[at] <= limit - buffer:
+            return 0.0
+        if capped and lengths[at] > limit:
+            return -coef
+        return coef * (limit - buffer - int(lengths[at])) / buffer
+
+    return fill(lengths.shape, None, penalty)
