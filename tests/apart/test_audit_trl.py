@@ -1,6 +1,7 @@
 """The faults that `rlnn audit trl` reports, each on TRL alone."""
 
 import math
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -9,6 +10,8 @@ import torch
 import transformers
 import trl
 from confirming import Confirmations
+from trl.experimental.gkd import GKDTrainer
+from trl.experimental.orpo import ORPOTrainer
 from trl.trainer import utils
 
 confirms = Confirmations()
@@ -39,6 +42,23 @@ def test_eight_equal_rewards_each_get_an_advantage(tmp_path):
     )
     advantages = trainer._generate_and_score_completions([{"prompt": "a"}] * 8)["advantages"]
     assert advantages.abs().tolist() == pytest.approx([0.0094] * 8, abs=2e-4)
+
+
+@confirms("ORPOTrainer", "loss is wrong")
+def test_a_certain_completion_makes_orpos_loss_infinite_or_its_gradient_nan():
+    trainer = SimpleNamespace(beta=0.1, accelerator=SimpleNamespace(device="cpu"))
+    logits = torch.tensor([[20.0, 0.0]], requires_grad=True)
+    certain, unsure = logits.log_softmax(-1)[:, 0], torch.tensor([-1.0])
+    assert ORPOTrainer.odds_ratio_loss(trainer, unsure, certain)[0].isinf()
+    ORPOTrainer.odds_ratio_loss(trainer, certain, unsure)[0].backward()
+    assert logits.grad.isnan().all()
+
+
+@confirms("GKDTrainer/*", "NaN or inf for a logit of −inf")
+@pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])
+def test_a_ruled_out_token_makes_equal_models_diverge_by_nan(beta):
+    logits = torch.tensor([[[0.0, 0.0, -math.inf]]])
+    assert GKDTrainer.generalized_jsd_loss(logits, logits, beta=beta).isnan()
 
 
 def test_every_failure_is_confirmed():

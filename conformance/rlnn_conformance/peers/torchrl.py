@@ -1,4 +1,4 @@
-"""TorchRL: its functional estimators, and its PPO and GRPO loss modules."""
+"""TorchRL: its functional estimators, and its PPO, GRPO and reward model losses."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -156,6 +156,10 @@ def _kl(real: Any, *, log_probs: Any, ref_log_probs: Any, mask: Any) -> Any:
     return _evaluate(loss, zeros, zeros, ref_log_probs=ref_log_probs).loss_kl_to_ref
 
 
+def _bradley_terry(real: Any, *, chosen: Any, rejected: Any) -> Any:
+    return real(chosen, rejected, "mean")
+
+
 def _named(address: str, spec: str, call: Any, convention: Any = None, mode: str = "") -> Entry:
     name = "/".join(filter(None, (address.partition(":")[2], mode)))
     return Entry(name, spec, address, call, convention)
@@ -192,6 +196,7 @@ ENTRIES = (
         "prompt_mean",
     ),
     _named(_GRPO, "reference_kl_penalty", _kl, None, "kl_to_ref"),
+    _named("torchrl.objectives.llm:reward_model_loss", "bradley_terry_loss", _bradley_terry),
     Entry(
         "CISPOLoss",
         "policy_loss",

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 
+from rlnn_conformance.peers import trl_post_training
 from rlnn_conformance.peers.adapter import Entry, NotAuditable, find, returning
 
 _UTILS, _TRAINER = "trl.trainer.utils:", "trl:GRPOTrainer"
@@ -231,4 +232,5 @@ ENTRIES = (
         importance_sampling_level="sequence",
     ),
     _of_trainer("dapo+kl", "policy_loss", _loss_with_kl, "trl"),
+    *trl_post_training.ENTRIES,
 )
