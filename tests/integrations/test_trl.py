@@ -149,3 +149,21 @@ def test_what_cannot_work_is_refused(build, monkeypatch):
     monkeypatch.setattr(trl, "__version__", "1.21.0")
     with pytest.raises(rl.BackendError, match=r"tested with TRL 1\.20 and not 1\.21\.0"):
         GRPOTrainer("no-such-model")
+
+
+@pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
+def test_the_preset_has_trls_defaults_for_preferences_and_distillation():
+    from trl.experimental.cpo import CPOConfig
+
+    def defaults(config, *names):
+        return {name: getattr(config, name) for name in names}
+
+    assert PRESET["dpo_loss"] == defaults(trl.DPOConfig, "beta", "label_smoothing")
+    assert PRESET["ipo_loss"] == defaults(trl.DPOConfig, "beta")
+    assert PRESET["simpo_loss"] == {"beta": CPOConfig.beta, "margin": CPOConfig.simpo_gamma}
+    weights = "desirable_weight", "undesirable_weight"
+    assert PRESET["kto_loss"] == defaults(trl.KTOConfig, "beta", *weights)
+    assert PRESET["distillation_loss"] == {
+        "divergence": {0: "forward_kl", 1: "reverse_kl"}[trl.DistillationConfig.beta],
+        "temperature": trl.DistillationConfig.temperature,
+    }

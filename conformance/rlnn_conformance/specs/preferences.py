@@ -25,10 +25,12 @@ def _against_a_reference(draw: Draw) -> Case:
     shape = draw.shape()
     own = {side: draw.log_probs(shape) for side in _PAIR}
     # A completion's log-ratio is a sum over its tokens, so it can be far beyond any one token's.
-    reference = draw.choice(draw.near, draw.near, lambda x: draw.log_probs(x.shape))
+    far = draw.below(3) == 2
     return {
         **own,
-        **{f"ref_{side}": reference(own[side]) for side in _PAIR},
+        **{
+            f"ref_{side}": draw.log_probs(shape) if far else draw.near(x) for side, x in own.items()
+        },
         **masked_reduction(draw, shape),
         **draw.options(beta=_BETAS),
     }
