@@ -27,7 +27,9 @@ def test_the_releases_pickles_load_as_todays_objects(rl):
     for name, old in loaded.items():
         for each in (old, pickle.loads(pickle.dumps(today[name]))):
             assert type(each).__qualname__ == type(today[name]).__qualname__, name
-            if dataclasses.is_dataclass(old) or name in ("classes", "functions"):
+            if name == "preset":  # It may since have learnt of more functions.
+                assert each.settings.items() <= today[name].settings.items()
+            elif dataclasses.is_dataclass(old) or name in ("classes", "functions"):
                 assert each == today[name], name
 
 
