@@ -100,7 +100,8 @@ def main():
             folder = arguments.out / f"{name}-{backend}"
             results[name, backend] = runs = sweep(task, backend, folder, arguments.jobs)
             medians = {x: median(run[x] for run in runs) for x in ("training", "greedy", "seconds")}
-            missed |= (short := task.target is not None and medians[task.figure] < task.target)
+            short = task.target is not None and float(medians[task.figure]) < task.target
+            missed |= short
             shown = ", ".join(f"{key} {x:.4g}" for key, x in medians.items())
             seeds = ", ".join(f"{run[task.figure]:.4g}" for run in runs)
             print(
