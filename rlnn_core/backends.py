@@ -16,10 +16,12 @@ from rlnn_core.runtime.default import with_default_runtime
 _ON_DEMAND = {
     "rlnn_core.bound_learners": (
         *("PPO", "SAC", "TD3", "DQN", "GRPO", "TokenPPO", "GraphLearner", "MRL"),
+        *("SFT", "DPO", "RewardModel", "Distill"),
     ),
     "rlnn_core.learner_api": (
         *("PPOConfig", "SACConfig", "TD3Config", "DQNConfig"),
         *("GRPOConfig", "TokenPPOConfig", "LanguageConfig", "LoRAConfig", "EntropyFilterConfig"),
+        *("DPOConfig", "DistillConfig", "RewardModelConfig", "SFTConfig"),
         *("MRLConfig", "MRLStage", "MemoryModelConfig"),
         *("MemoryReward", "MemoryRewardConfig", "RewardMode", "RewardTerms"),
     ),

@@ -1,6 +1,8 @@
 """From rows of unequal length to arrays: parting them into micro-batches, and padding them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress, count
+from operator import ne
 from typing import TypeVar
 
 import numpy as np
@@ -38,6 +40,12 @@ def padded(
     for index, row in enumerate(rows):
         table[index, : len(row)] = row
     return table
+
+
+def shared_length(first: Sequence[object] | HostArray, second: Sequence[object] | HostArray) -> int:
+    """Of the start that the two have in common."""
+    differing = compress(count(), map(ne, first, second))
+    return next(differing, min(len(first), len(second)))
 
 
 def row_bucket(rows: int) -> int:

@@ -1,5 +1,6 @@
 """MLX's arrays, as the shared maths sees them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +11,12 @@ import mlx.core as mx
 import numpy as np
 
 from rlnn_core.arrays import HostArray, Kind
+from rlnn_core.config.language import LoRAConfig
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
 from rlnn_core.engine.registry import register_backend
 from rlnn_core.errors import require_extra
-from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+from rlnn_core.language.protocols import LoadOptions, PlainModel, PretrainedModel
 from rlnn_core.runtime.contract import Runtime
 from rlnn_mlx import xp as mlx_xp
 from rlnn_mlx.kernels.vocabulary import linear_scores
@@ -83,6 +85,13 @@ class MlxEngine(HostKernelEngine):
         from rlnn_mlx.language.model import load
 
         return load(folder, options, device)
+
+    def plain_language_model(self, model: object, lora: LoRAConfig) -> PlainModel | None:
+        if "mlx_lm" not in sys.modules:
+            return None
+        from rlnn_mlx.language.model import wrap
+
+        return wrap(model, lora)
 
     def devices(self) -> Sequence[str]:
         return ["gpu", "cpu"] if mx.is_available(mx.Device(mx.gpu)) else ["cpu"]

@@ -1,5 +1,6 @@
 """PyTorch's tensors, as the shared maths sees them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -11,11 +12,12 @@ from torch.nn import functional
 
 from rlnn_core.arguments.value_checks import SWITCH
 from rlnn_core.arrays import Array, HostArray, Kind
+from rlnn_core.config.language import LoRAConfig
 from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
 from rlnn_core.engine.registry import register_backend
 from rlnn_core.engine.vocabulary_slices import Head
 from rlnn_core.errors import BackendError, require_extra
-from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+from rlnn_core.language.protocols import LoadOptions, PlainModel, PretrainedModel
 from rlnn_core.runtime.contract import Runtime
 from rlnn_core.trees import map_leaves
 from rlnn_torch import xp as torch_xp
@@ -102,6 +104,13 @@ class TorchEngine(HostKernelEngine):
         from rlnn_torch.language.model import load
 
         return load(folder, options, device)
+
+    def plain_language_model(self, model: object, lora: LoRAConfig) -> PlainModel | None:
+        if "transformers" not in sys.modules:
+            return None
+        from rlnn_torch.language.model import wrap
+
+        return wrap(model, lora)
 
     def export_policy(self, policy: "Deployment", path: Path) -> None:
         from rlnn_torch.export import export_policy

@@ -8,7 +8,19 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rlnn_core.cli import audit, backends, conform, graph, presets, recipes, runs, sweep, train
+from rlnn_core.cli import (
+    audit,
+    backends,
+    conform,
+    convert,
+    graph,
+    presets,
+    recipes,
+    runs,
+    samples,
+    sweep,
+    train,
+)
 from rlnn_core.errors import DivergedError, RlnnError, WorkerError
 from rlnn_core.runs.terminal import printable
 
@@ -21,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="rlnn", description="Reinforcement learning on PyTorch, JAX and MLX."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, sweep, runs, recipes, graph, conform, audit, backends, presets):
+    of_runs = train, sweep, runs, samples, recipes, convert
+    for command in (*of_runs, graph, conform, audit, backends, presets):
         command.add_to(commands)
     arguments, rest = parser.parse_known_args(argv)
     # argparse stops collecting positionals at the first flag, so later overrides arrive as `rest`.

@@ -12,15 +12,20 @@ from os import PathLike
 from rlnn_core.config import sources
 from rlnn_core.config.grpo import EntropyFilterConfig, GRPOConfig
 from rlnn_core.config.language import LoRAConfig
+from rlnn_core.config.post_training import DistillConfig, DPOConfig, RewardModelConfig, SFTConfig
 from rlnn_core.config.recipes import apply_recipe
 from rlnn_core.config.sources import S, apply_overrides
 from rlnn_core.errors import ConfigError
 
 __all__ = [
     "ConfigError",
+    "DPOConfig",
+    "DistillConfig",
     "EntropyFilterConfig",
     "GRPOConfig",
     "LoRAConfig",
+    "RewardModelConfig",
+    "SFTConfig",
     "apply_overrides",
     "apply_recipe",
     "get_default_config",

@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 from rlnn_core.arguments.checks import NON_NEGATIVE, UNIT
 from rlnn_core.config.help_text import lists_settings
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.config.settings import Settings, within
+from rlnn_core.config.settings import NATURAL, Settings, within
+from rlnn_core.errors import ConfigError
 from rlnn_core.maths.kl import Estimator
 
 
@@ -45,3 +46,24 @@ class GRPOConfig(LanguageConfig):
     quantize_for_rollouts: bool = True
     """Whether MLX samples from a 4-bit copy of the model. Other backends never do, and the
     reference is never quantised."""
+    dynamic_sampling_rounds: int = within(0, NATURAL)
+    """How many more batches of prompts may be drawn to replace groups whose rewards are all equal.
+    0 keeps those groups."""
+    overlong_buffer: int = within(0, NATURAL)
+    """Over the last so many allowed tokens, a completion's reward falls by `overlong_coef`."""
+    overlong_coef: float = within(1.0, NON_NEGATIVE)
+    """What a completion of `max_new_tokens` loses, if there is an `overlong_buffer`."""
+    mask_truncated_completions: bool = False
+    """Whether a completion that was cut stays out of the loss. It still counts in its group."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overlong_buffer > self.max_new_tokens:
+            raise ConfigError(
+                f"overlong_buffer={self.overlong_buffer} is more than max_new_tokens="
+                f"{self.max_new_tokens}; DAPO makes it a fifth of that"
+            )
+        if self.overlong_coef != 1 and not self.overlong_buffer:
+            raise ConfigError("overlong_coef needs an overlong_buffer")
+        if self.dynamic_sampling_rounds and self.num_generations == 1:
+            raise ConfigError("dynamic_sampling_rounds needs num_generations above 1")

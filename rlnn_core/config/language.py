@@ -1,84 +1,27 @@
-"""The settings that every learner of language models has.
-
-A step is `batch_size` prompts, and an update is one round of training on several steps.
-"""
+"""The settings of the learners of language models that train on rewards."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from rlnn_core.arguments.checks import BELOW_ONE, NON_NEGATIVE, POSITIVE, UNIT
+from rlnn_core.arguments.checks import NON_NEGATIVE, POSITIVE
 from rlnn_core.config.help_text import lists_settings
-from rlnn_core.config.run import RunConfig
-from rlnn_core.config.settings import COUNT, NATURAL, PROPER_SHARE, Settings, within
+from rlnn_core.config.model_training import LoRAConfig as LoRAConfig
+from rlnn_core.config.model_training import ModelTrainingConfig, SamplingConfig
+from rlnn_core.config.settings import COUNT, NATURAL, within
 from rlnn_core.errors import ConfigError
-from rlnn_core.maths.schedules import Schedule
-from rlnn_core.maths.support import SHARE
-
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-
-
-@lists_settings
-@dataclass(frozen=True)
-class LoRAConfig(Settings):
-    """Low-rank adapters, which train in place of a language model's own weights."""
-
-    rank: int = within(0, NATURAL)
-    """The rank of each adapter. 0 adds none, and trains every weight."""
-    alpha: float = within(16.0, POSITIVE)
-    """Each adapter adds alpha / rank · B · A."""
-    targets: tuple[str, ...] = _PROJECTIONS
-    """The linear layers to adapt, by the last part of their names. The default names Llama's, and
-    in a family with others it means every linear layer but the head and the routers."""
 
 
 @lists_settings
 @dataclass(frozen=True, kw_only=True)
-class LanguageConfig(RunConfig):
-    """The settings that all learners of language models share.
+class LanguageConfig(SamplingConfig):
+    """The settings that all learners of language models from rewards share.
 
     A step is `batch_size` prompts, and an update is one round of training on several steps.
     """
 
-    model_name: str = "Qwen/Qwen2.5-1.5B-Instruct"
-    """A Hugging Face name, or a model's folder."""
-    revision: str | None = None
-    """The branch, tag or commit of `model_name` on the hub. None is its main branch. A local
-    folder has none."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The type of frozen weights and products. `auto` is float32 on a CPU. Trained weights stay
-    float32."""
-    lora: LoRAConfig = field(default_factory=LoRAConfig)
-    """Low-rank adapters. By default there are none."""
-    output_dir: str = "outputs/Qwen-1.5B-MLX-GRPO"
-    """Without `--out`, a run is written to `output_dir/run_name`."""
-    run_name: str = "Qwen-1.5B-MLX-GRPO-gsm8k"
-    """The name of the run's folder in `output_dir`."""
-    seed: int = within(0, NATURAL)
-    """Seeds the order of the data, the held-out share and the sampling."""
-
-    data: str | None = None
-    """A file, a folder or a hub data set of prompts. Without one, the built-in addition task."""
-    eval_data: str | None = None
-    """Held-out prompts, in any of those forms."""
-    eval_fraction: float = within(0.1, PROPER_SHARE)
-    """The share of the distinct prompts that is held out if there is no `eval_data`, and the data
-    set has no split for evaluation."""
-    prompt_column: str | None = None
-    """The data's column of prompts, or several as `body+question`. None looks for the usual
-    names."""
     answer_column: str | None = None
     """The data's column of answers. None looks for the usual names."""
-    system_prompt: str | None = None
-    """Goes before each prompt that has no system message."""
-    use_chat_template: bool = True
-    """Whether a plain prompt becomes a user's message, if the tokenizer has a template."""
-    chat_template_kwargs: dict[str, Any] | None = field(default=None, hash=False)
-    """Arguments for the chat template, such as `enable_thinking`. A column of this name overrides
-    them for its row."""
-    max_prompt_length: int = within(512, COUNT)
-    """The most tokens in a prompt. A longer prompt keeps its template and the end of its text."""
-
     rewards: tuple[str, ...] = ()
     """Each is `math`, `numeric`, `exact_match`, `format` or `module:function`. If empty, the
     answers decide."""
@@ -89,78 +32,31 @@ class LanguageConfig(RunConfig):
     format_pattern: str = r"<(think|reasoning)>.*?</\1>\s*<answer>.*?</answer>"
     """The regular expression that a whole turn must match to earn the `format` reward."""
 
-    num_generations: int = within(64, COUNT)
-    """Completions of each prompt."""
-    max_new_tokens: int = within(512, COUNT)
-    """The most tokens that are sampled for a completion."""
-    max_completion_length: int = within(1024, COUNT)
-    """Only the first so many tokens of a completion enter the loss."""
-    temperature: float = within(0.7, POSITIVE)
-    """Divides the logits, both in sampling and in the loss."""
-    top_k: int = within(0, NATURAL)
-    """Sample from only so many of the likeliest tokens. 0 keeps every token."""
-    top_p: float = within(1.0, SHARE)
-    """Sample from the likeliest tokens that hold this share of the probability."""
-    sample_batch_size: int = within(64, COUNT)
-    """The most completions that are sampled at once."""
+    tools: tuple[str, ...] = ()
+    """Functions that the model may call, each as `module:function`."""
+    environment_factory: str | None = None
+    """A class or function, as `module:name`, that makes an environment for each episode."""
+    max_turns: int = within(8, COUNT)
+    """The most turns that the model takes in an episode."""
+    tool_timeout: float = within(30.0, POSITIVE)
+    """The seconds that a tool, or an environment's method, may take."""
 
-    steps: int | None = within(None, COUNT)
-    """Exactly so many updates, whatever `num_epochs` and `max_updates` say."""
-    max_updates: int = within(0, NATURAL)
-    """A cap on the number of updates. 0 is no cap."""
-    num_epochs: int = within(1, COUNT)
-    """Shuffled passes over the prompts."""
-    max_train_samples: int = within(0, NATURAL)
-    """A cap on the prompts in each pass. 0 is no cap."""
-    batch_size: int = within(1, COUNT)
-    """Prompts in a step."""
-    gradient_accumulation_steps: int = within(4, COUNT)
-    """Steps in an update."""
     num_iterations: int = within(1, COUNT)
     """Optimiser steps on each update's completions."""
-    micro_batch_tokens: int = within(4096, COUNT)
-    """The most tokens in one backward pass, padding included. It changes no result."""
-    use_compile: bool = True
-    """Whether JAX and MLX compile the loss and its gradient. Torch runs eagerly."""
-
-    learning_rate: float = within(1e-6, NON_NEGATIVE)
-    """AdamW's learning rate at the end of the warm-up."""
-    lr_scheduler_type: Schedule = "cosine"
-    """How the learning rate changes after the warm-up."""
-    warmup_ratio: float = within(0.1, UNIT)
-    """The share of the updates over which the learning rate rises from 0."""
-    max_grad_norm: float = within(0.1, POSITIVE)
-    """The clip on the gradient's global norm."""
-    adam_beta1: float = within(0.9, BELOW_ONE)
-    """The decay of AdamW's mean of the gradients."""
-    adam_beta2: float = within(0.999, BELOW_ONE)
-    """The decay of AdamW's mean of the squared gradients."""
-    weight_decay: float = within(0.0, NON_NEGATIVE)
-    """AdamW's weight decay."""
     clip_eps: float = within(0.2, NON_NEGATIVE)
     """The ratio of new to old probability is clipped to 1 ± this."""
     kl_coeff: float = within(0.0, NON_NEGATIVE)
     """The weight of the KL from the starting model. At 0 no reference model is kept."""
 
-    logging_steps: int = within(1, NATURAL)
-    """Steps between lines on the terminal. 0 prints none."""
-    log_jsonl: bool = True
-    """Whether a run writes a line of JSON for each update."""
-    save_steps: int = within(100, NATURAL)
-    """Steps between checkpoints. 0 leaves only the one at the end."""
-    eval_steps: int = within(50, NATURAL)
-    """Steps between greedy scores on held-out prompts. 0 is none."""
-    eval_samples: int = within(200, NATURAL)
-    """The most held-out prompts in a score. 0 is all."""
     eval_every_updates: int = within(25, NATURAL)
     """Updates between greedy scores on training prompts. 0 is none."""
     eval_subset_size: int = within(200, NATURAL)
     """The most training prompts in such a score."""
     eval_max_new_tokens: int = within(128, COUNT)
-    """The most tokens in a reply, in either kind of score."""
+    """The most tokens in a reply, with any tools' results, in either kind of score."""
+    eval_generations: int = within(0, NATURAL)
+    """Replies that are sampled for each held-out prompt, for mean@k and pass@k. 0 is greedy."""
 
-    data_parallel: bool = False
-    """Split each update over the launcher's ranks, or over JAX's devices."""
     executor: Literal["local", "ray"] = "local"
     """Where the models run: in this process, or each in a Ray actor."""
     ray_address: str | None = None
@@ -169,10 +65,6 @@ class LanguageConfig(RunConfig):
     """CPUs for each replica on Ray."""
     ray_gpus: float = within(0.0, NON_NEGATIVE)
     """GPUs for each replica on Ray."""
-
-    @property
-    def sequences_per_update(self) -> int:
-        return self.batch_size * self.gradient_accumulation_steps * self.num_generations
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,3 +76,11 @@ class LanguageConfig(RunConfig):
             re.compile(self.format_pattern)
         except re.error as error:
             raise ConfigError(f"format_pattern is not a regular expression: {error}") from None
+
+
+def as_language_config(config: ModelTrainingConfig, **rest: Any) -> LanguageConfig:
+    """For the parts that a learner with no rewards shares with those that have them."""
+    if isinstance(config, LanguageConfig):
+        return config
+    base = SamplingConfig if isinstance(config, SamplingConfig) else ModelTrainingConfig
+    return LanguageConfig(**{x.name: getattr(config, x.name) for x in fields(base)} | rest)

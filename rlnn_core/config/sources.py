@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeGuard, TypeVar, get_args, get_origin
 
 from rlnn_core.config.settings import Settings, without_none
+from rlnn_core.config.trl_names import TRL_ONLY
 from rlnn_core.errors import ConfigError, require_extra, suggestion
 
 S = TypeVar("S", bound=Settings)
@@ -47,7 +48,9 @@ def merge(
         if key in kinds:
             changes[key] = _coerced(key, value, kinds[key]) if coerce else value
             continue
-        message = f"unknown setting {key!r}; {suggestion(key, kinds)}"
+        of_trl = key in TRL_ONLY and "model_name" in kinds
+        hint = "it is TRL's, and rlnn convert FILE translates a whole recipe"
+        message = f"unknown setting {key!r}; {hint if of_trl else suggestion(key, kinds)}"
         if on_unknown is None:
             raise ConfigError(message)
         on_unknown(message)
@@ -69,6 +72,7 @@ def merge_file(base: S, path: str | PathLike[str], algorithm: str | None = None)
     except (ValueError, RecursionError) as error:
         is_yaml = file.suffix.lower() in (".yaml", ".yml")
         hint = "; settings are TOML or JSON, so write each `key: value` as `key = value`" * is_yaml
+        hint += ", or give a TRL recipe to rlnn convert" * is_yaml
         raise ConfigError(f"{file}: {error}{hint}") from error
 
 
@@ -234,6 +238,13 @@ def split_at_commas(text: str) -> list[str]:
 
 
 def _as_list(text: str, kind: object) -> list[object]:
+    with suppress(ValueError):  # JSON can spell a newline, a comma or a space.
+        if (
+            kind is str
+            and isinstance(found := json.loads(text), list)
+            and {*map(type, found)} == {str}
+        ):
+            return found
     items = split_at_commas(text)
     enclosed = len(items) == 1 and items[0][0] + items[0][-1] in ("[]", "()")
     # One pair of brackets around numbers is a list's only item, if its items are lists.

@@ -1,7 +1,7 @@
 """Running a graph. The order of work is fixed here, so every executor gives the same result."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 from rlnn_core.config.references import find_function
@@ -88,16 +88,28 @@ class Executor:
 
     def run(self, data: Mapping[str, Sequence[object]], **context: object) -> Step:
         """One step. Each call takes all of `data`'s sequences, `n_seqs` at a time and in order."""
+        self._require_fit(data)
+        return self._run([call.name for call in self._calls], data, context)
+
+    def _run(
+        self,
+        names: Collection[str],
+        data: Mapping[str, Sequence[object]],
+        context: Mapping[str, object],
+    ) -> Step:
+        """Only those calls. `data` must hold what they would take from the others."""
         if self._all_hooks() != self._checked_hooks:
             raise GraphError("a hook was added after the executor was made; add it before")
-        given = Part(range(self._count(data)), {key: list(x) for key, x in data.items()}, {}, 0.0)
+        rows = range(max(map(len, data.values())))
+        given = Part(rows, {key: list(x) for key, x in data.items()}, {}, 0.0)
         dataset, chores = self._put(given), list[object]()
         parts: dict[str, list[tuple[range, object]]] = {}
-        for call in self._calls:
+        for call in (call for call in self._calls if call.name in names):
             home, parts[call.name] = self._home(call), []
             for start in given.rows[:: call.n_seqs]:
                 rows = given.rows[start : start + call.n_seqs]
-                needed = [x for p in call.parents for span, x in parts[p.name] if _meet(span, rows)]
+                made = (entry for parent in call.parents for entry in parts.get(parent.name, ()))
+                needed = [x for span, x in made if _meet(span, rows)]
                 chores += self._hooks(call, call._pre_hooks) + self._refresh(home)
                 result = self._submit(home, "run", call.name, rows, context, dataset, *needed)
                 parts[call.name].append((rows, result))
@@ -182,7 +194,7 @@ class Executor:
     def _all_hooks(self) -> list[list[Hook]]:
         return [[*call._pre_hooks, *call._post_hooks] for call in self._calls]
 
-    def _count(self, data: Mapping[str, Sequence[object]]) -> int:
+    def _require_fit(self, data: Mapping[str, Sequence[object]]) -> None:
         for key in self.graph.graph["dataset_keys"]:
             if key not in data:
                 users = ", ".join(call.name for call in self._calls if key in call.input_keys)
@@ -196,7 +208,6 @@ class Executor:
             raise GraphError(
                 f"the data needs one value for each sequence under each key, got {lengths}"
             )
-        return max(lengths.values())
 
     def _hooks(self, call: ModelCall, hooks: Sequence[Hook]) -> list[object]:
         chores = []
@@ -225,7 +236,7 @@ class Executor:
 
     def _summary(self, given: Part, parts: Mapping[str, list[Part]]) -> Step:
         step = Step(given.values, {}, {})
-        for call in self._calls:
+        for call in (call for call in self._calls if call.name in parts):
             _, values, step.stats[call.name], step.seconds[call.name] = merged(parts[call.name])
             step.data.update(values)
             if call.log_return_value:

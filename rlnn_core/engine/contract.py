@@ -15,8 +15,9 @@ from rlnn_core.trees import join_leaves, map_leaves, named_leaves
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from rlnn_core.config.language import LoRAConfig
     from rlnn_core.control.deployment import Deployment
-    from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+    from rlnn_core.language.protocols import LoadOptions, PlainModel, PretrainedModel
     from rlnn_core.runtime.contract import Runtime
 
 
@@ -100,6 +101,10 @@ class BaseEngine(ABC):
     def language_model(self, folder: Path, options: LoadOptions, device: str) -> PretrainedModel:
         """The Hugging Face model in `folder`, as a native module."""
         raise BackendError(f"the {self.name} backend loads no language models; pass model=")
+
+    def plain_language_model(self, model: object, lora: LoRAConfig) -> PlainModel | None:
+        """`model` wrapped in place, if it is of a library that this backend knows."""
+        return None
 
     def export_policy(self, policy: Deployment, path: Path) -> None:
         """Write `policy` as a file that runs without rlnn."""

@@ -1,12 +1,20 @@
 """What flows through a language model's graph, one for each sequence."""
 
+import math
+import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from rlnn_core.arrays import HostArray
+from rlnn_core.config.model_training import SamplingConfig
 from rlnn_core.errors import ShapeError
 from rlnn_core.language.data.examples import Example
+
+FinishReason: TypeAlias = Literal["stop", "length", "turns"]
+"""It ended by itself, or at the limit of tokens, or at the limit of turns."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,62 @@ class TokenizedPrompt:
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+
+def copies_of(
+    examples: Sequence[Example],
+    tokens: Mapping[str, tuple[int, ...]],
+    uniform: HostArray,
+    first_group: int = 0,
+) -> list[TokenizedPrompt]:
+    """A group for each example, with a prompt for each row of `uniform`."""
+    groups = np.repeat(range(len(examples)), len(uniform) // len(examples)).tolist()
+    return [
+        TokenizedPrompt(tokens[examples[group].key], examples[group], first_group + group, noise)
+        for group, noise in zip(groups, uniform, strict=True)
+    ]
+
+
+def sampling_noise(config: SamplingConfig, prompts: int, *draw: int) -> HostArray:
+    """For every row and position, so that no way of batching them changes the result."""
+    shape = prompts * config.num_generations, config.max_new_tokens
+    return np.random.default_rng([config.seed, 3, *draw]).random(shape, np.float32)
+
+
+class Local(NamedTuple):
+    """An environment, which goes to another process only if it can be pickled."""
+
+    value: Any
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        try:
+            pickle.dumps(self.value)
+        except Exception:
+            return Local, (_LeftBehind(),)
+        return Local, (self.value,)
+
+
+class _LeftBehind:
+    def __getattr__(self, name: str) -> object:
+        raise AttributeError(
+            f"the environment cannot be pickled, so its {name} stayed in the process that played "
+            "the episode; give the environment a get_reward method"
+        )
+
+
+class Outcome(NamedTuple):
+    """Of an episode with tools or an environment."""
+
+    last_text: str
+    """The model's last turn."""
+    reward: float | None
+    """The environment's own."""
+    environment: Local
+    turns: int
+    tool_calls: int
+    tool_errors: int
+    first_exception: str | None = None
+    """Of a tool or a step, which may be the user's fault and not the model's."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +100,12 @@ class Episode:
     """Of each token, if the sampler may differ from the model. GRPO then corrects for that."""
     policy_version: int = 0
     """How many updates the sampler's weights had had."""
-    finish_reason: Literal["stop", "length"] = "stop"
+    finish_reason: FinishReason = "stop"
     messages: Sequence[Mapping[str, object]] = ()
     """The turns that the tokens spell, if they are more than one completion."""
+    outcome: Outcome | None = None
+    mean_log_prob: float = math.nan
+    """Of the chosen tokens under the sampler. Its negative estimates the policy's entropy."""
 
     def __post_init__(self) -> None:
         if self.loss_mask is not None and len(self.loss_mask) != len(self.token_ids):
@@ -49,6 +116,9 @@ class Episode:
     @property
     def group(self) -> int:
         return self.prompt.group
+
+    def with_turns(self, messages: Sequence[Mapping[str, object]], outcome: Outcome) -> "Episode":
+        return replace(self, messages=messages, outcome=outcome)
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.token_ids)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,26 @@ from rlnn_core.config.language import LanguageConfig
 from rlnn_core.dataflow import Executor, ModelCall, RayExecutor, Step
 from rlnn_core.dataflow.worker import Interface
 from rlnn_core.errors import ArgumentValueError, ConfigError, GraphError
+from rlnn_core.language import diagnostics
 from rlnn_core.language import interfaces as usual
+from rlnn_core.language.agents.toolkit import Factories, Tool
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.data.tables import Source
-from rlnn_core.language.episodes import TokenizedPrompt
+from rlnn_core.language.episodes import (
+    Episode,
+    TokenizedPrompt,
+    copies_of,
+    sampling_noise,
+)
 from rlnn_core.language.language_learner import LanguageLearner
 from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model_makers import ModelMakers
-from rlnn_core.language.protocols import Sampler, Tokenizer
+from rlnn_core.language.protocols import AnyTokenizer, Sampler
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.logged import with_logged
 from rlnn_core.language.rewards.weighted import Scored
 from rlnn_core.learner import Notes, Record
-from rlnn_core.runtime.contract import Module, as_on_rank_zero
+from rlnn_core.runtime.contract import Module
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import State, Stateful
 
@@ -47,7 +55,8 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         config: A `LanguageConfig`, for the model, data, rewards and schedule.
         interfaces: Functions that the calls name, beside `generate`, `reward` and `score`.
         models: For each role of your own, a function that makes its model.
-        data, eval_data, rewards, model, tokenizer, sampler, device: As for `GRPO`.
+        data, eval_data, rewards, tools, environment_factory: As for `GRPO`.
+        model, tokenizer, sampler, device: As for `GRPO`.
     """
 
     algorithm = "graph"
@@ -63,32 +72,42 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         data: Source | None = None,
         eval_data: Source | None = None,
         rewards: Sequence[RewardFunction | str] | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Factories | None = None,
         model: Module | None = None,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: AnyTokenizer | None = None,
         sampler: Sampler | None = None,
         device: str | None = None,
     ) -> None:
         super().__init__(
-            config, data, eval_data, rewards, tokenizer, device, own_model=model is not None
+            config,
+            device,
+            data=data,
+            eval_data=eval_data,
+            rewards=rewards,
+            tools=tools,
+            environment_factory=environment_factory,
+            model=model,
+            tokenizer=tokenizer,
         )
         config, ranks = self.config, self.runtime.ranks
-        self._calls, self._loads = list(calls), 0
+        self._calls, self._loads, self._rounds, self._idle_updates = list(calls), 0, 0, 0
         self._has_usual_scorer = "rew" not in (models or {})
         if missing := sorted({"actor", "rew"} - {call.role for call in calls}):
             raise GraphError(f"the graph needs a call on the role {missing[0]!r}")
         if config.use_compile and not self.runtime.compiles:
             _log.warning("use_compile does not apply on %s, which runs eagerly", self.engine.name)
-        model = None if model is None else as_on_rank_zero(self.runtime, model)
         device = None if config.ray_gpus else self.runtime.device
         usual_models = ModelMakers(
             self.engine.name,
             device,
             config,
-            self._folder,
+            self._start.origin,
             self.tokenizer,
+            self._start.model,
             self._task.rewards,
             sampler,
-            model,
+            self._agent,
         )
         makers, known = (
             {**usual_models.makers(), **(models or {})},
@@ -120,9 +139,12 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         record = super().step()
         if not self._has_usual_scorer:
             return record
-        return with_logged(
-            record, self.runtime.ranks.gather(self.executor.ask("rew", "take_logged"))
-        )
+        logs = self.runtime.ranks.gather(self.executor.ask("rew", "take_logged"))
+        parts = [row for log in logs for row in log.parts]
+        for sample, row in zip(self.samples, parts, strict=False):  # A graph need not give them.
+            if len(parts) == len(self.samples) and not sample["rewards"]:
+                sample["rewards"] = {name: float(score) for name, score in row.items()}
+        return with_logged(record, logs)
 
     def weights(self) -> dict[str, HostArray]:
         """A copy of the actor's weights that train, under the same names on every backend."""
@@ -134,6 +156,7 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
 
     def close(self) -> None:
         self.executor.close()
+        super().close()
 
     def _gpus_each(self) -> float:
         """Local Ray believes whatever it is told, so the count is checked here."""
@@ -149,42 +172,74 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         on_gpu = present and not self.runtime.device.startswith("cpu")
         return config.ray_gpus or (100 // math.ceil(replicas / present) / 100 if on_gpu else 0.0)
 
-    def _round(self, examples: Sequence[Example], uniform: HostArray, rate: float) -> Record:
-        groups = [
-            group for group in range(len(examples)) for _ in range(self.config.num_generations)
-        ]
-        prompts = [
-            TokenizedPrompt(self._tokens[examples[group].key], examples[group], group, noise)
-            for group, noise in zip(groups, uniform, strict=True)
-        ]
+    def _round(self, examples: Sequence[Example], rate: float) -> Record:
+        self._rounds += 1
         context = {"trainer_state": self._trainer_state(), "batch_step": self.batch_steps}
-        step = self.executor.run(
-            {"prompt": prompts}, learning_rate=rate, loads=self._loads, **context
-        )
+        context |= {"learning_rate": rate, "loads": self._loads, "round": self._rounds}
+        step = self._run_graph(examples, context)
         record: Record = {}
         for call in self._calls:
             prefix = "" if call.role == "actor" else f"{call.role}_"
             record |= {prefix + name: x for name, x in step.stats[call.name].items()}
         seconds = {f"seconds/{name}": x for name, x in step.seconds.items()}
-        return {**record, **self._reward_metrics(step), **seconds}
+        return {**self._reward_metrics(step, record), **seconds}
 
-    def _reward_metrics(self, step: Step) -> Record:
-        """Of the last call in the list that gives rewards."""
+    def _run_graph(self, examples: Sequence[Example], context: Mapping[str, object]) -> Step:
+        uniform = sampling_noise(self.config, len(examples), self.updates)
+        return self.executor.run({"prompt": copies_of(examples, self._tokens, uniform)}, **context)
+
+    def _reward_metrics(self, step: Step, record: Record) -> Record:
+        """`record`, with those of the last call in the list that gives rewards."""
         for call in reversed(self._calls):
             key, parts = (call.output_key_remap.get(name, name) for name in ("rew", "rew_parts"))
             if call.interface_impl.type_ == "reward" and key in call.output_keys:
-                rows = step.data[parts] if parts in call.output_keys else [{}]
-                by_name = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+                rows = step.data[parts] if parts in call.output_keys else []
+                by_name = {name: np.array([x[name] for x in rows]) for name in next(iter(rows), ())}
                 (replies,) = (
                     k for k in call.input_keys if call.input_key_remap.get(k, k) == "input_ids"
                 )
-                completions = [reply.token_ids for reply in step.data[replies]]
+                scored = Scored(np.array(step.data[key]), by_name).metrics()
                 return {
-                    **Scored(np.array(step.data[key]), by_name).metrics(),
-                    "completion_length": fmean(map(len, completions)),
-                    "truncated_fraction": self._share_cut(completions),
+                    **self._observed(step.data[replies], step.data[key], rows),
+                    **record,
+                    **scored,
                 }
-        return {}
+        return record
+
+    def _observed(self, replies: list[Any], rewards: list[float], parts: list[Any]) -> Record:
+        """A user's interface may give any objects with `token_ids`, in place of episodes."""
+        if not all(isinstance(reply, Episode) for reply in replies):
+            tokens = [reply.token_ids for reply in replies]
+            cut = fmean(map(self._is_cut, tokens))
+            return {"completion_length": fmean(map(len, tokens)), "truncated_fraction": cut}
+        self.samples = diagnostics.samples(replies, self.tokenizer, rewards, parts)
+        self._watch_signal(replies, rewards)
+        if error := next(
+            filter(None, (x.outcome and x.outcome.first_exception for x in replies)), ""
+        ):
+            self._warn_once("tool", f"{error}. The model is told of such errors, and goes on")
+        return diagnostics.statistics(replies)
+
+    def _watch_signal(self, episodes: Sequence[Episode], rewards: Sequence[float]) -> None:
+        self._idle_updates = 0 if self._has_signal(episodes, rewards) else self._idle_updates + 1
+        if self._idle_updates == diagnostics.UPDATES_WITHOUT_SIGNAL:
+            cause = diagnostics.why_no_signal(episodes, rewards)
+            self._warn_once(
+                cause,
+                f"the last {self._idle_updates} updates had no rewards to compare, and so nothing "
+                f"to learn from; likely because {cause}. Read the completions with rlnn samples, "
+                "or in this learner's samples",
+            )
+
+    def _has_signal(self, episodes: Sequence[Episode], rewards: Sequence[float]) -> bool:
+        return len({reward for reward in rewards if not math.isnan(reward)}) > 1
+
+    def _play(self, prompts: Sequence[TokenizedPrompt], greedy: bool) -> list[Episode]:
+        most = self.config.eval_max_new_tokens
+        return list(self.executor.ask("actor", "play", prompts, most, greedy))
+
+    def _judge(self, episodes: Sequence[Episode]) -> HostArray:
+        return np.asarray(self.executor.ask("rew", "judge", episodes, self._trainer_state()))
 
     def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         return list(
@@ -195,7 +250,8 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
         return float(self.executor.ask("rew", "accuracy", examples, replies, self._trainer_state()))
 
     def _export_model(self, folder: Path) -> None:
-        self.executor.ask("actor", "export", folder)
+        narrow = [self.config.export_dtype] * (self.config.export_dtype != "float32")
+        self.executor.ask("actor", "export", folder, *narrow)
 
     def _parts(self) -> dict[str, Stateful]:
         trained = {call.role for call in self._calls if call.is_train}

@@ -5,7 +5,7 @@ over its group, and steps on a clipped policy loss. Those four stages follow, in
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -15,19 +15,25 @@ from rlnn_core.arguments.binding import Bound
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.adapting import divisor, require_loss
 from rlnn_core.config.grpo import GRPOConfig
-from rlnn_core.dataflow import Batch, ModelCall
+from rlnn_core.dataflow import Batch, ModelCall, Step
+from rlnn_core.language.agents.toolkit import Factories, Tool
+from rlnn_core.language.data.examples import Example
 from rlnn_core.language.data.tables import Source
+from rlnn_core.language.diagnostics import groups_with_signal
+from rlnn_core.language.dynamic_sampling import run_with_signal
+from rlnn_core.language.episodes import Episode, TokenizedPrompt, copies_of, sampling_noise
 from rlnn_core.language.graph_learner import GraphLearner
 from rlnn_core.language.grpo_blocks import blocks_for
 from rlnn_core.language.interfaces import GENERATE, INFERENCE, TRAIN, Outputs, model_call
 from rlnn_core.language.model.forward import Sequences
 from rlnn_core.language.model.policy import Arrays, LanguageRole
-from rlnn_core.language.protocols import Sampler, Tokenizer
+from rlnn_core.language.protocols import AnyTokenizer, Sampler
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.scorer import RewardScorer
 from rlnn_core.maths.kl import reference_kl_penalty
 from rlnn_core.maths.reductions import aggregate, loss_denominator
 from rlnn_core.maths.sampler import sampler_weights
+from rlnn_core.maths.token_returns import overlong_penalty
 from rlnn_core.maths.token_scores import high_entropy_mask
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
 from rlnn_core.records import Loss, Trajectory, mean_numbers
@@ -47,8 +53,11 @@ class GRPO(GraphLearner):
         data: Training prompts, as a file or a list of rows.
         eval_data: Held-out prompts. By default a share of `data` is held out.
         rewards: Reward functions, called as TRL calls them, or the names of built-in ones.
-        model: A native module that meets the protocol `LanguageModel`.
-        tokenizer: An object that meets the protocol `Tokenizer`.
+        tools: Functions that the model may call, with type hints and docstrings, as in TRL.
+        environment_factory: Makes an environment for each episode: one whose methods are tools,
+            as in TRL, or one with `reset` and a `step` that takes text.
+        model: A transformers, peft or mlx-lm model, or a module that is a `LanguageModel`.
+        tokenizer: A Hugging Face tokenizer, or an object that is a `Tokenizer`.
         sampler: A `Sampler`, to draw completions in place of the model.
         estimator: An `AdvantageEstimator`, in place of the comparison within groups.
         policy_loss: A `PolicyLoss`. It is taken to be a mean over tokens unless it has a
@@ -67,8 +76,10 @@ class GRPO(GraphLearner):
         data: Source | None = None,
         eval_data: Source | None = None,
         rewards: Sequence[RewardFunction | str] | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Factories | None = None,
         model: Module | None = None,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: AnyTokenizer | None = None,
         sampler: Sampler | None = None,
         estimator: AdvantageEstimator | None = None,
         policy_loss: PolicyLoss | None = None,
@@ -92,11 +103,31 @@ class GRPO(GraphLearner):
             data=data,
             eval_data=eval_data,
             rewards=rewards,
+            tools=tools,
+            environment_factory=environment_factory,
             model=model,
             tokenizer=tokenizer,
             sampler=sampler,
             device=device,
         )
+
+    def _run_graph(self, examples: Sequence[Example], context: Mapping[str, object]) -> Step:
+        config, size = self.config, len(examples)
+        if not config.dynamic_sampling_rounds:
+            return super()._run_graph(examples, context)
+
+        def draw(number: int) -> list[TokenizedPrompt]:
+            which = [self.updates, number] if number else [self.updates]
+            own = self._some(self._task.train, size, *which, 1) if number else examples
+            return copies_of(own, self._tokens, sampling_noise(config, size, *which), number * size)
+
+        return run_with_signal(self.executor, draw, config.dynamic_sampling_rounds, context)
+
+    def _has_signal(self, episodes: Sequence[Episode], rewards: Sequence[float]) -> bool:
+        masks_cuts = self.config.mask_truncated_completions
+        trained = {x.group for x in episodes if not (masks_cuts and x.finish_reason == "length")}
+        alone = self.config.num_generations == 1
+        return bool(trained if alone else trained & groups_with_signal(episodes, rewards))
 
 
 def grpo_graph(config: GRPOConfig, **own_blocks: object) -> list[ModelCall]:
@@ -139,12 +170,21 @@ class Update:
 
     def __call__(self, batch: Batch) -> dict[str, float]:
         sequences = self._actor.sequences(batch["input_ids"])
-        return self.step(batch, sequences, self.estimate(batch, sequences))
+        advantages = self.estimate(batch, sequences)
+        if self._config.mask_truncated_completions:
+            sequences = sequences.without([x.finish_reason == "length" for x in batch["input_ids"]])
+            advantages = advantages * sequences.mask()
+        return self.step(batch, sequences, advantages)
 
     def estimate(self, batch: Batch, sequences: Sequences) -> HostArray:
         """Each token's advantage. By default, (reward − its group's mean) / its group's spread."""
-        estimator, runtime = self._blocks.estimator, self._runtime
-        rewards, mask = sequences.on_last_tokens(batch["rew"]), sequences.mask()
+        config, estimator, runtime = self._config, self._blocks.estimator, self._runtime
+        scores = np.array(batch["rew"])
+        if config.overlong_buffer:
+            lengths = np.array([len(episode.token_ids) for episode in batch["input_ids"]])
+            limits = config.max_new_tokens, config.overlong_buffer
+            scores += overlong_penalty(lengths, *limits, coef=config.overlong_coef)
+        rewards, mask = sequences.on_last_tokens(scores.tolist()), sequences.mask()
         groups = np.array([episode.group for episode in batch["input_ids"]])
         engine = estimator.engine if isinstance(estimator, Bound) else runtime.engine
         if engine.owns(mask):  # rlnn's own estimator works on the host.

@@ -1,157 +1,108 @@
-"""What the learners of language models share: prompts, rewards, evaluation and the loop."""
+"""What the learners of language models from rewards share: episodes, and scores on them."""
 
 import logging
-import math
-import shutil
 from abc import abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
-from typing import ClassVar, Self, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.config.run import RUN_SETTINGS
-from rlnn_core.errors import (
-    ArgumentTypeError,
-    ArgumentValueError,
-    CheckpointError,
-    RlnnError,
-    RunFolderError,
-)
 from rlnn_core.language import provenance
-from rlnn_core.language.data.examples import Example, Prompt, read_examples
-from rlnn_core.language.data.schedule import Plan
+from rlnn_core.language.agents.agent import Agent
+from rlnn_core.language.agents.toolkit import Factories, Tool, Toolkit
+from rlnn_core.language.data.examples import Example, Prompt
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.data.task import Task
-from rlnn_core.language.model.folder import find_model, is_quantized, longest_sequence, read_config
+from rlnn_core.language.episodes import Episode, TokenizedPrompt, copies_of
 from rlnn_core.language.model.packing import Tokens
-from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
+from rlnn_core.language.model_learner import ModelLearner
 from rlnn_core.language.prompts import require_room, tokenized
-from rlnn_core.language.protocols import Tokenizer
 from rlnn_core.language.rewards.functions import RewardFunction, TrainerState
-from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
+from rlnn_core.language.rewards.weighted import mean_scored
+from rlnn_core.learner import Notes, Record
 from rlnn_core.memory_limit import require_memory
-from rlnn_core.runtime.default import start_runtime
-from rlnn_core.storage.files import Location, writing
-from rlnn_core.storage.state import Stateful
+from rlnn_core.runtime.contract import Module
+from rlnn_core.storage.files import Location
 
 C = TypeVar("C", bound=LanguageConfig)
-_GENERATION = "generation_config.json"
 _MANY_CUT_IN_TRAINING, _MANY_CUT_IN_EVALUATION = 0.5, 0.1
+_LENGTHS = ("max_new_tokens", "max_completion_length")
 _BYTES_A_SEQUENCE = 500
 """Its prompt's and its episode's own Python objects, at the least."""
 _log = logging.getLogger("rlnn")
 
 
-class LanguageLearner(Learner[C]):
-    """`data`, `eval_data` and `rewards` replace the settings of those names."""
+class LanguageLearner(ModelLearner[C, Task]):
+    """`data`, `eval_data`, `rewards`, `tools` and `environment_factory` replace those settings."""
 
-    _structural: ClassVar[tuple[str, ...]] = ("lora", *Plan.ORDER)
     _adjustable = (
-        *("learning_rate", "lr_scheduler_type", "warmup_ratio", "steps", "max_updates"),
-        *("num_epochs", "eval_samples", "eval_subset_size", "eval_max_new_tokens"),
+        *ModelLearner._adjustable,
+        *("eval_subset_size", "eval_max_new_tokens", "eval_generations"),
     )
-    _of_runs = (
-        *RUN_SETTINGS,
-        *("output_dir", "run_name", "logging_steps", "log_jsonl", "save_steps", "eval_steps"),
-        "eval_every_updates",
-    )
-    _asked_total: int | None = None
-    """While `learn` runs, its `steps`."""
+    _of_runs = (*ModelLearner._of_runs, "eval_every_updates", "log_samples")
 
     def __init__(
         self,
         config: C | None,
+        device: str | None,
+        *,
         data: Source | Task | None,
         eval_data: Source | None,
         rewards: Sequence[RewardFunction | str] | None,
-        tokenizer: Tokenizer | None,
-        device: str | None,
-        *,
-        own_model: bool,
+        tools: Sequence[Tool] | None,
+        environment_factory: Factories | None,
+        model: Module | None,
+        tokenizer: object,
     ) -> None:
         """All that can be wrong with the data is found here, before a model is loaded."""
-        self._configure(config)
-        config = self.config
-        self.runtime = start_runtime(self.engine, device, data_parallel=config.data_parallel)
-        self._task = data if isinstance(data, Task) else Task.read(config, data, eval_data, rewards)
-        named = config.eval_data if data is None or isinstance(data, Task) else None
-        self._draws_held_out = eval_data is None and not named
-        if own_model and tokenizer is None and config.model_name == LanguageConfig.model_name:
-            raise ArgumentValueError("with your own model, pass tokenizer= or set model_name")
-        self._folder = (
-            None
-            if own_model and tokenizer is not None
-            else find_model(config.model_name, revision=config.revision)
+        own = {"rewards": rewards, "tools": tools, "environment_factory": environment_factory}
+        super().__init__(
+            config, device, data=data, eval_data=eval_data, model=model, tokenizer=tokenizer, **own
         )
-        if tokenizer is None:
-            tokenizer = HubTokenizer(self._folder, config)  # type: ignore[arg-type]
-        elif not isinstance(tokenizer, Tokenizer):
-            raise ArgumentTypeError(
-                "tokenizer must have stop_ids, encode and decode, or be left out"
-            )
-        self.tokenizer = tokenizer
-        self._tokens = tokenized(self._task.train + self._task.held_out, tokenizer, config)
-        self._base = None
-        if self._folder is not None and not own_model:
-            self._base = provenance.base_fingerprint(self._folder)
-            require_room(self._tokens, longest_sequence(read_config(self._folder)), config)
-        self._require_room_to_sample()
-        self.updates = 0
-        self.batch_steps = 0
-        """Batches of `batch_size` prompts so far, which the settings call steps."""
-
-    @property
-    def steps(self) -> int:
-        """Updates so far."""
-        return self.updates
-
-    def learn(self, steps: int | None = None, *, callbacks: Sequence[Callback] = ()) -> Self:
-        """Train until `steps` updates in all, by default as many as the settings give."""
-        self._asked_total = None if steps is None else checks.whole_number("steps", steps)
-        try:
-            self._learn(self.step, lambda: self.updates >= self._total, callbacks)
-        finally:
-            self._asked_total = None
-        return self
-
-    def step(self) -> Record:
-        """One update on the next prompts: sample, score and train. Returns its record."""
         config = self.config
-        examples = [self._task.train[index] for index in self._plan.indices(self.updates)]
-        rate = self._plan.learning_rate(self.updates, self._total)
-        self._name_idle_settings()
-        if self.updates >= self._total and config.lr_scheduler_type != "constant":
-            self._warn_once(
-                "past the plan",
-                f"the {config.lr_scheduler_type} schedule ended after {self._total} updates, so "
-                f"the learning rate is now {rate:g}; set steps or num_epochs higher, or "
-                "lr_scheduler_type='constant'",
+        if not isinstance(data, Task):
+            toolkit = Toolkit(config, tools, environment_factory)
+            data = Task.read(config, data, eval_data, rewards, toolkit=toolkit)
+        self._task = data
+        self._open(model, tokenizer)
+        self._agent = Agent.if_needed(config, self.tokenizer, data.toolkit)
+        self._tokens = self._tokenized(data.train + data.held_out)
+        require_room(self._tokens, self._start.longest_row, config)
+        self._require_room_to_sample()
+        self.samples: list[Record] = []
+        """The latest update's completions, each with its prompt and its rewards."""
+        is_set = {x: getattr(config, x) != getattr(LanguageConfig, x) for x in _LENGTHS}
+        if is_set["max_completion_length"] and not is_set["max_new_tokens"]:
+            _log.warning(
+                "max_completion_length=%d only limits the loss, and completions stop at "
+                "max_new_tokens=%d; TRL's max_completion_length is max_new_tokens here",
+                *(config.max_completion_length, config.max_new_tokens),
             )
-        # Drawn for every row and position, so that no way of batching them changes the result.
-        shape = len(examples) * config.num_generations, config.max_new_tokens
-        uniform = np.random.default_rng([config.seed, 3, self.updates]).random(shape, np.float32)
-        metrics = self._round(examples, uniform, rate)
-        if metrics.get("unscored") == shape[0]:
-            _log.warning("no reward scored any completion of update %d", self.updates + 1)
-        if (cut := metrics.get("truncated_fraction", 0)) >= _MANY_CUT_IN_TRAINING:
-            self._warn_of_cuts(cut, f"completions of update {self.updates + 1}", "max_new_tokens")
-        self.updates += 1
-        self.batch_steps += math.ceil(len(examples) / config.batch_size)
-        self._require_finite({name: x for name, x in metrics.items() if x is not None})
-        counts = {"steps": self.updates, "update": self.updates, "batch_step": self.batch_steps}
-        return {**counts, "lr": rate, **metrics}
 
     def evaluate(self) -> float:
-        """Greedy accuracy on the first `eval_samples` of one shuffle of the held-out examples.
+        """Accuracy on the first `eval_samples` of one shuffle of the held-out examples.
 
-        If no reward compares answers, it is the mean reward instead.
+        If no reward compares answers, it is the mean reward instead. Replies are greedy, unless
+        `eval_generations` is set.
         """
+        if k := self.config.eval_generations:
+            return self.evaluate_sampled(k)[f"mean@{k}"]
         return self._accuracy(self._some(self._task.held_out, self.config.eval_samples, 0))
+
+    def evaluate_sampled(self, k: int) -> dict[str, float]:
+        """`mean@k` and `pass@k`, of `k` replies to each of those prompts, sampled as in training.
+
+        `pass@k` is the share of prompts with a reply that is right, or whose reward is at least 1.
+        """
+        checks.whole_number("k", k, least=1)
+        examples = self._some(self._task.held_out, self.config.eval_samples, 0)
+        scores = self._scores(examples, k, greedy=False).reshape(-1, k)
+        passed = float((scores >= 1).any(axis=1).mean())
+        return {f"mean@{k}": mean_scored(scores) or 0.0, f"pass@{k}": passed}
 
     def evaluate_on_training(self) -> tuple[int, float]:
         """How many training examples were drawn, afresh at each update, and their accuracy."""
@@ -159,102 +110,63 @@ class LanguageLearner(Learner[C]):
         return len(examples), self._accuracy(examples)
 
     def reply(self, prompts: Sequence[Prompt]) -> list[str]:
-        """The greedy reply to each prompt. A chat's last message is dropped if it is a reply."""
-        if isinstance(prompts, str):
-            raise ArgumentTypeError("prompts must be a list; put the one prompt in brackets")
-        examples = read_examples([{"prompt": prompt} for prompt in prompts], "prompts", None, None)
-        tokens = tokenized(examples, self.tokenizer, self.config)
+        """The greedy reply to each prompt. A chat's last message is dropped if it is a reply.
+
+        With tools, it is the model's last turn.
+        """
+        examples = self._prompts(prompts)
+        if self._agent is None:
+            return self._texts(self._greedy(self._tokens_of(examples)))
+        episodes = self._episodes(examples, self._tokenized(examples), 1, greedy=True)
+        texts = self._texts([episode.token_ids for episode in episodes])
         return [
-            reply_text(self.tokenizer, ids)
-            for ids in self._greedy([tokens[x.key] for x in examples])
+            x.outcome.last_text if x.outcome else y for x, y in zip(episodes, texts, strict=True)
         ]
 
-    def export(self, path: Location) -> None:
-        """Write the model and its tokenizer as a folder that transformers and mlx-lm load."""
-        self.runtime.ranks.first(lambda: self._export(Path(path).absolute()))
-
-    def _export(self, folder: Path) -> None:
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-            raise ArgumentValueError(f"{folder} already exists; export to a new or empty folder")
-        partial = folder.with_name(f".{folder.name}.partial")
-        with writing(folder):
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            try:
-                self._export_model(partial)
-                if isinstance(self.tokenizer, HubTokenizer):
-                    self.tokenizer.save(partial)
-                if self._folder is not None and (self._folder / _GENERATION).exists():
-                    shutil.copyfile(self._folder / _GENERATION, partial / _GENERATION)
-                partial.replace(folder)
-            except (RlnnError, OSError):
-                raise
-            except Exception as error:  # Each library reports a full disk with a type of its own.
-                raise RunFolderError(f"cannot write {folder}: {error}") from error
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-
     def load(self, path: Location, *, replay: bool = True) -> Notes:
-        """As for every learner. The rows that the checkpoint held out are held out again."""
-        about, config = self._opened(path).about, self.config
-        if message := provenance.changed_base(path, about, self._base):
-            if self._in_a_run or self._relies_on_base():
-                raise CheckpointError(message)
-            _log.warning("%s", message)
         notes = super().load(path, replay=replay)
-        before = provenance.held_out_before(about, config.seed, config.eval_fraction)
-        if before is not None and self._draws_held_out:
-            self._task = provenance.holding_out(self._task, before)
-        if reward := provenance.reward_before(about, self._task):
+        if reward := provenance.reward_before(self._opened(path).about, self._task):
             now = self._task.rewards.automatic
             _log.warning(
                 "%s was judged by %s, and not %s; set rewards to keep it", path, reward, now
             )
-        if about.get("data") != self._task.fingerprint():
-            provenance.report_changed_data(path, before, [x.digest for x in self._task.held_out])
         return notes
 
-    @abstractmethod
     def close(self) -> None:
-        """Release any workers."""
+        self._task.toolkit.close()
 
     @abstractmethod
-    def _round(self, examples: Sequence[Example], uniform: HostArray, rate: float) -> Record: ...
+    def _round(self, examples: Sequence[Example], rate: float) -> Record: ...
 
     @abstractmethod
     def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]: ...
 
     @abstractmethod
+    def _play(self, prompts: Sequence[TokenizedPrompt], greedy: bool) -> list[Episode]: ...
+
+    @abstractmethod
     def _judged(self, examples: Sequence[Example], replies: Sequence[Tokens]) -> float: ...
 
     @abstractmethod
-    def _export_model(self, folder: Path) -> None: ...
+    def _judge(self, episodes: Sequence[Episode]) -> HostArray: ...
 
-    @property
-    def _plan(self) -> Plan:
-        return Plan(self.config, len(self._task.train))
+    def _update(self, examples: Sequence[Example], rate: float) -> Record:
+        metrics = self._round(examples, rate)
+        if metrics.get("unscored") == len(examples) * self.config.num_generations:
+            _log.warning("no reward scored any completion of update %d", self.updates + 1)
+        if (cut := metrics.get("truncated_fraction", 0)) >= _MANY_CUT_IN_TRAINING:
+            self._warn_of_cuts(cut, f"completions of update {self.updates + 1}", "max_new_tokens")
+        return metrics
 
-    @property
-    def _total(self) -> int:
-        return self._plan.total if self._asked_total is None else self._asked_total
-
-    def _parts(self) -> dict[str, Stateful]:
-        return {"counters": Counters(updates=self, batch_steps=self)}
+    def _tokenized(self, examples: Sequence[Example]) -> dict[str, tuple[int, ...]]:
+        shown = list(map(self._task.toolkit.shown_to, examples)) if self._task.toolkit else examples
+        return tokenized(shown, self.tokenizer, self.config)
 
     def _about(self) -> dict[str, object]:
-        return {
-            **super()._about(),
-            "base": self._base,
-            "commit": self._folder and provenance.hub_commit(self._folder),
-            "data": self._task.fingerprint(),
-            "judge": self._task.rewards.judge,
-            "held_out": [x.digest for x in self._task.held_out],
-        }
+        return {**super()._about(), "judge": self._task.rewards.judge}
 
-    def _relies_on_base(self) -> bool:
-        """Whether any of its weights outlast a load: under adapters, or as the reference."""
-        quantized = self._folder is not None and is_quantized(read_config(self._folder))
-        return bool(self.config.lora.rank or self.config.kl_coeff or quantized)
+    def _keeps_reference(self) -> bool:
+        return bool(self.config.kl_coeff)
 
     def _trainer_state(self) -> TrainerState:
         return TrainerState(self.updates, self._total)
@@ -262,14 +174,44 @@ class LanguageLearner(Learner[C]):
     def _accuracy(self, examples: Sequence[Example]) -> float:
         # Like lengths share a batch, and so less padding.
         examples = sorted(examples, key=lambda example: len(self._tokens[example.key]))
+        if self._agent is not None:
+            return mean_scored(self._scores(examples, 1, greedy=True)) or 0.0
         replies = self._greedy([self._tokens[example.key] for example in examples])
-        if (cut := self._share_cut(replies)) >= _MANY_CUT_IN_EVALUATION:
-            self._warn_of_cuts(cut, "replies in evaluation", "eval_max_new_tokens")
+        self._note_cuts(fmean(map(self._is_cut, replies)))
         return self._judged(examples, replies)
 
-    def _share_cut(self, replies: Sequence[Tokens]) -> float:
-        stops = self.tokenizer.stop_ids
-        return fmean(len(reply) > 0 and reply[-1] not in stops for reply in replies)
+    def _scores(self, examples: Sequence[Example], copies: int, *, greedy: bool) -> HostArray:
+        """A batch at a time, since each episode holds an environment until it is judged."""
+        size, scores, cut = max(1, self.config.sample_batch_size // copies), [], []
+        for first in range(0, len(examples), size):
+            episodes = self._episodes(
+                examples[first : first + size], self._tokens, copies, first, greedy=greedy
+            )
+            cut += [x.finish_reason == "length" for x in episodes]
+            scores.append(self._judge(episodes))
+        self._note_cuts(fmean(cut))
+        return np.concatenate(scores)
+
+    def _episodes(
+        self,
+        examples: Sequence[Example],
+        tokens: dict[str, tuple[int, ...]],
+        copies: int,
+        first: int = 0,
+        *,
+        greedy: bool,
+    ) -> list[Episode]:
+        seed, shape = self.config.seed, (copies, self.config.eval_max_new_tokens)
+        streams = (np.random.default_rng([seed, 6, first + at]) for at in range(len(examples)))
+        uniform = np.concatenate([rng.random(shape, np.float32) for rng in streams])
+        return self._play(copies_of(examples, tokens, uniform), greedy)
+
+    def _is_cut(self, reply: Tokens) -> bool:
+        return len(reply) > 0 and reply[-1] not in self.tokenizer.stop_ids
+
+    def _note_cuts(self, share: float) -> None:
+        if share >= _MANY_CUT_IN_EVALUATION:
+            self._warn_of_cuts(share, "replies in evaluation", "eval_max_new_tokens")
 
     def _warn_of_cuts(self, share: float, what: str, setting: str) -> None:
         limit = f"{setting}={getattr(self.config, setting)}"
@@ -285,7 +227,3 @@ class LanguageLearner(Learner[C]):
             f"num_generations={config.num_generations} with max_new_tokens="
             f"{config.max_new_tokens}, for an update's {prompts} prompts,",
         )
-
-    def _some(self, examples: Sequence[Example], count: int, draw: int) -> list[Example]:
-        order = np.random.default_rng([self.config.seed, 4, draw]).permutation(len(examples))
-        return [examples[index] for index in order[: count or None]]

@@ -23,7 +23,7 @@ def tokenized(
     remarked: defaultdict[str, list[Example]] = defaultdict(list)
     for example in examples:
         if (key := example.key) not in tokens:
-            tokens[key], remarks = _tokens(example, tokenizer, config)
+            tokens[key], remarks = prompt_tokens(example, tokenizer, config)
             for remark in remarks:
                 remarked[remark].append(example)
     for remark, some in remarked.items():
@@ -44,7 +44,7 @@ def opening_of(example: Example, tokenizer: Tokenizer) -> str:
         return left_open(prompt) if isinstance(prompt, str) else ""
 
 
-def _tokens(
+def prompt_tokens(
     example: Example, tokenizer: Tokenizer, config: LanguageConfig
 ) -> tuple[tuple[int, ...], list[str]]:
     prompt, row, limit = example.prompt, example.template_arguments, config.max_prompt_length

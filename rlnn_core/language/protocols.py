@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from rlnn_core.arrays import Array, HostArray
 
@@ -20,8 +20,9 @@ class LanguageModel(Protocol):
 
     It may also have `static_cache = True`, if its cache keeps one shape and so can be compiled;
     `frozen_head = True`; `logits(hidden)`, if that is quicker than `head`; `plain_logits(ids)`, to
-    check the cache against; `quantized()`, a lighter copy to sample from; and `logit_transform()`,
-    if it scales or caps what that layer gives.
+    check the cache against; `quantized()`, a lighter copy to sample from; `logit_transform()`, if
+    it scales or caps what that layer gives; and `retract` with `can_retract`, to keep its cache
+    between an episode's turns.
     """
 
     def prefill(self, token_ids: Array, lengths: Array, room: int, /) -> tuple[Array, Any]:
@@ -78,6 +79,21 @@ class HasPlainLogits(Protocol):
 
 
 @runtime_checkable
+class Retracts(Protocol):
+    def can_retract(self, slots: int, /) -> bool:
+        """Whether a cache of so many slots may have gaps."""
+
+    def retract(self, cache: Any, counts: Array, /) -> Any:
+        """The cache as if each row had not been given its last `counts` tokens."""
+
+
+@runtime_checkable
+class FreezesPadding(Protocol):
+    def freeze_padding(self, token: int, /) -> None:
+        """Where this token is read, its embedding gets no gradient, as in transformers."""
+
+
+@runtime_checkable
 class Quantizable(Protocol):
     def quantized(self) -> LanguageModel: ...
 
@@ -94,6 +110,25 @@ class HasStoredNames(Protocol):
 class Exportable(Protocol):
     def export(self, folder: Path) -> None:
         """Write float32 weights, with any adapters merged in, and their `config.json`."""
+
+
+@runtime_checkable
+class ExportsAs(Protocol):
+    def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray], /) -> None:
+        """`export`, in float32 or bfloat16, with `more` weights in the same file."""
+
+
+class PlainModel(NamedTuple):
+    """A library's own model, wrapped as a `LanguageModel`."""
+
+    model: Any
+    name: str | None
+    """Where its base was loaded from, if it says."""
+    lora_scale: float | None
+    """Of the adapters that it came with."""
+    stop_ids: Sequence[int] = ()
+    odd_setting: str | None = None
+    """One that makes those adapters more than plain LoRA."""
 
 
 @runtime_checkable
@@ -166,3 +201,10 @@ class Tokenizer(Protocol):
 
     def decode(self, token_ids: Sequence[int], /) -> str:
         """Without turn markers and padding, but with any tags that a reward must see."""
+
+
+class HuggingFaceTokenizer(Protocol):
+    def apply_chat_template(self, *arguments: Any, **options: Any) -> Any: ...
+
+
+AnyTokenizer: TypeAlias = Tokenizer | HuggingFaceTokenizer

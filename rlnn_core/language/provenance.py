@@ -4,13 +4,13 @@ import json
 import logging
 import zlib
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlnn_core.errors import ModelError
 from rlnn_core.language.data.task import Task
 from rlnn_core.language.model.folder import read_json
+from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.rewards.choice import first_release_choice
 from rlnn_core.storage.files import Location, crc32_of
 
@@ -19,11 +19,14 @@ _CHOSEN_FROM = ("math", "numeric", "exact_match")
 _log = logging.getLogger("rlnn")
 
 
-def base_fingerprint(folder: Path) -> str:
-    """Of a model's weights and `config.json`, wherever they lie."""
+def base_fingerprint(origin: Origin) -> str:
+    """Of a model's weights, its `config.json` and any adapter, wherever they lie."""
+    folder, adapter = origin.folder, origin.adapter_folder
+    files = sorted(folder.glob("model*.safetensors"))
+    files += sorted(adapter.glob("adapter*.safetensors")) if adapter else []
     config = {k: x for k, x in read_json(folder / "config.json").items() if k not in _INCIDENTAL}
     try:
-        crcs = [crc32_of(path) for path in sorted(folder.glob("model*.safetensors"))]
+        crcs = [crc32_of(path) for path in files]
     except OSError as error:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
     crcs.append(zlib.crc32(json.dumps(config, sort_keys=True).encode()))
@@ -63,17 +66,6 @@ def reward_before(about: Mapping[str, Any], task: Task) -> str | None:
     )
     # Only a built-in name, since no signature covers a checkpoint.
     return before if before in _CHOSEN_FROM and before != task.rewards.automatic else None
-
-
-def holding_out(task: Task, digests: Collection[str]) -> Task:
-    """`task` as it is, if it has no row of those, or no other."""
-    if [x.digest for x in task.held_out] == list(digests):
-        return task
-    rows, wanted = task.held_out + task.train, set(digests)
-    first = {x.digest: x for x in reversed(rows)}
-    held_out = [first[digest] for digest in digests if digest in first]
-    train = [x for x in task.train + task.held_out if x.digest not in wanted]
-    return replace(task, train=train, held_out=held_out) if train and held_out else task
 
 
 def report_changed_data(

@@ -13,13 +13,13 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.config.token_ppo import TokenPPOConfig
 from rlnn_core.dataflow import Batch, ModelCall
+from rlnn_core.language.agents.toolkit import Factories, Tool
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.graph_learner import GraphLearner
-from rlnn_core.language.interfaces import GENERATE, INFERENCE, TRAIN, Outputs, model_call
+from rlnn_core.language.interfaces import GENERATE, INFERENCE, TRAIN, Outputs, model_call, reward
 from rlnn_core.language.model.policy import LanguageRole
-from rlnn_core.language.protocols import Tokenizer
+from rlnn_core.language.protocols import AnyTokenizer
 from rlnn_core.language.rewards.functions import RewardFunction
-from rlnn_core.language.rewards.scorer import RewardScorer
 from rlnn_core.maths.advantages import masked_gae
 from rlnn_core.maths.kl import reference_kl_penalty
 from rlnn_core.maths.policy_losses import ppo_policy_loss
@@ -40,8 +40,11 @@ class TokenPPO(GraphLearner):
         data: Training prompts, as a file or a list of rows.
         eval_data: Held-out prompts. By default a share of `data` is held out.
         rewards: Reward functions, called as TRL calls them, or the names of built-in ones.
-        model: A native module that meets the protocol `LanguageModel`.
-        tokenizer: An object that meets the protocol `Tokenizer`.
+        tools: Functions that the model may call, with type hints and docstrings, as in TRL.
+        environment_factory: Makes an environment for each episode: one whose methods are tools,
+            as in TRL, or one with `reset` and a `step` that takes text.
+        model: A transformers, peft or mlx-lm model, or a module that is a `LanguageModel`.
+        tokenizer: A Hugging Face tokenizer, or an object that is a `Tokenizer`.
         device: Where to train. By default, the best device present.
     """
 
@@ -56,8 +59,10 @@ class TokenPPO(GraphLearner):
         data: Source | None = None,
         eval_data: Source | None = None,
         rewards: Sequence[RewardFunction | str] | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Factories | None = None,
         model: Module | None = None,
-        tokenizer: Tokenizer | None = None,
+        tokenizer: AnyTokenizer | None = None,
         device: str | None = None,
     ) -> None:
         self._configure(config)
@@ -66,7 +71,7 @@ class TokenPPO(GraphLearner):
             self.config,
             interfaces={
                 "sample": sample,
-                "reward": score,
+                "reward": reward,
                 "reference": score_by_reference,
                 "values": score_by_critic,
                 "ppo_actor": step_actor,
@@ -75,6 +80,8 @@ class TokenPPO(GraphLearner):
             data=data,
             eval_data=eval_data,
             rewards=rewards,
+            tools=tools,
+            environment_factory=environment_factory,
             model=model,
             tokenizer=tokenizer,
             device=device,
@@ -99,11 +106,6 @@ def sample(actor: Model, batch: Batch) -> Outputs:
     """An `Episode` for each prompt, and its tokens' log-probs before the update."""
     episodes = actor.sample(batch["prompt"], batch)
     return {"input_ids": episodes, "oldlogp": actor.score(episodes)}
-
-
-def score(scorer: RewardScorer, batch: Batch) -> Outputs:
-    """Each episode's reward, which is NaN if no reward function scored it."""
-    return {"rew": scorer.score(batch["input_ids"], batch.context["trainer_state"]).totals.tolist()}
 
 
 def score_by_reference(reference: Model, batch: Batch) -> Outputs:

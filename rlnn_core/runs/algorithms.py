@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rlnn_core.config import env_run
+from rlnn_core.config import env_run, post_training
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.mrl import MRLConfig
 from rlnn_core.config.run import RunConfig
@@ -16,6 +16,7 @@ class Algorithm(NamedTuple):
 
 _ENV_JOB = "rlnn_core.runs.env_job:EnvJob"
 _LANGUAGE_JOB = "rlnn_core.runs.language_job:LanguageJob"
+_ROLE_JOB = "rlnn_core.runs.role_job:RoleJob"
 ALGORITHMS = {
     "ppo": Algorithm(env_run.PPORunConfig, _ENV_JOB),
     "sac": Algorithm(env_run.SACRunConfig, _ENV_JOB),
@@ -23,5 +24,9 @@ ALGORITHMS = {
     "dqn": Algorithm(env_run.DQNRunConfig, _ENV_JOB),
     "grpo": Algorithm(GRPOConfig, _LANGUAGE_JOB),
     "token-ppo": Algorithm(TokenPPOConfig, _LANGUAGE_JOB),
+    "sft": Algorithm(post_training.SFTConfig, _ROLE_JOB),
+    "dpo": Algorithm(post_training.DPOConfig, _ROLE_JOB),
+    "reward-model": Algorithm(post_training.RewardModelConfig, _ROLE_JOB),
+    "distill": Algorithm(post_training.DistillConfig, _ROLE_JOB),
     "mrl": Algorithm(MRLConfig, "rlnn_core.runs.memory_job:MemoryJob"),
 }

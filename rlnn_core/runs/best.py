@@ -28,7 +28,8 @@ class Best(Generic[C, L]):
         if (merit := learner.runtime.ranks.first(lambda: self._job.merit(record))) is None:
             return
         name, value = merit
-        if held.get("by") != name or value > held["value"]:
+        sign = -1 if self._job.lower_is_better else 1
+        if held.get("by") != name or sign * value > sign * held["value"]:
             self._held = {"by": name, "value": value, "steps": learner.steps}
             notes = {**notes, BEST: self._held, "scoring": self._scoring}
             learner._save(self._folder.path / BEST, notes, replay=False)

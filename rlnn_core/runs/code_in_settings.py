@@ -12,7 +12,15 @@ from typing import NamedTuple
 from rlnn_core.config.settings import Settings
 from rlnn_core.config.wrapper_names import NamedWrapper
 
-_NAME_CODE = ("env", "callbacks", "rewards", "listeners", "unfreeze_epoch")
+_NAME_CODE = (
+    "env",
+    "callbacks",
+    "rewards",
+    "tools",
+    "environment_factory",
+    "listeners",
+    "unfreeze_epoch",
+)
 
 
 class Reference(NamedTuple):

@@ -57,10 +57,11 @@ class Job(ABC, Generic[C, L]):
     """The settings that decide which data is held out, if it is not given apart."""
     scoring: tuple[str, ...] = ()
     """The settings that give a score its meaning."""
+    lower_is_better = False
 
     def __init__(self, algorithm: str, config: C, origin: Record) -> None:
         """`origin` is what the run's latest checkpoint says of itself, and empty for a new run."""
-        self.algorithm, self.config, self.origin = algorithm, config, origin
+        self.algorithm, self.config = algorithm, config
 
     @abstractmethod
     def build(self, engine: BaseEngine, device: str, *, training: bool = True) -> L:
@@ -87,6 +88,10 @@ class Job(ABC, Generic[C, L]):
     def merit(self, record: Record) -> tuple[str, float] | None:
         """The name and value of what ranks a checkpoint, if the run keeps its best."""
         return None
+
+    def samples(self, learner: L) -> list[Record]:
+        """What to keep of the latest update's completions."""
+        return []
 
     def preferred_backend(self) -> str | None:
         return None

@@ -1,7 +1,8 @@
 """A run's log: JSON lines, and on request TensorBoard's events and other trackers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from rlnn_core.errors import RunFolderError
 from rlnn_core.learner import Record
 from rlnn_core.runs.board import Board
 from rlnn_core.runs.run_folder import LOG, RunFolder
+from rlnn_core.runs.samples import SAMPLES
 from rlnn_core.runs.trackers import Tracker
 from rlnn_core.storage.files import replace_file, writing
 
@@ -24,9 +26,11 @@ class Log:
         Without a `config`, as on any rank but the first, it writes nothing.
         """
         self._folder, self._lines = folder, lines and config is not None
-        if self._lines and (path := folder.path / LOG).exists():
-            kept = [record for record in read_log(path) if record["steps"] <= steps]
-            replace_file(path, lambda new: new.write_text("".join(map(_line, kept))))
+        self._writes = config is not None
+        for name in (*[LOG] * self._lines, *[SAMPLES] * self._writes):
+            if (path := folder.path / name).exists():
+                kept = "".join(_line(x) for x in read_log(path) if x["steps"] <= steps)
+                replace_file(path, partial(Path.write_text, data=kept))
         self._trackers: list[Board | Tracker] = []
         if config is not None:
             self._trackers += (
@@ -38,11 +42,18 @@ class Log:
 
     def write(self, record: Record) -> None:
         if self._lines:
-            path = self._folder.path / LOG
-            with writing(path), path.open("a", encoding="utf-8") as file:
-                file.write(_line(record))
+            self._append(LOG, [record])
         for tracker in self._trackers:
             tracker.write(record)
+
+    def write_samples(self, samples: Sequence[Record]) -> None:
+        if self._writes and samples:
+            self._append(SAMPLES, samples)
+
+    def _append(self, name: str, records: Sequence[Record]) -> None:
+        path = self._folder.path / name
+        with writing(path), path.open("a", encoding="utf-8") as file:
+            file.writelines(map(_line, records))
 
     def close(self) -> None:
         for tracker in self._trackers:

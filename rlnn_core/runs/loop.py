@@ -126,6 +126,7 @@ class Loop(Generic[C, L]):
             lines[0] = {name: x for name, x in whole.items() if name not in unlogged}
             for line in lines:
                 log.write({**line, "seconds": round(self._seconds, 3)})
+            log.write_samples([{"steps": learner.steps, **x} for x in job.samples(learner)])
             bar.set_postfix_str(caption, refresh=False)
             bar.update(min(learner.steps, job.total) - bar.n)
             if failure:

@@ -22,7 +22,7 @@ from rlnn_core.runs.run_folder import CONFIG, LOG, RunFolder
 from rlnn_core.runs.terminal import printable
 from rlnn_core.storage.files import replace_file
 
-_USUAL_METRICS = ("recent_return", "reward_mean")
+_USUAL_METRICS = ("recent_return", "reward_mean", "accuracy", "kl", "loss")
 _INCIDENTAL = {"seed", "run_name", "output_dir", "save_steps", "eval_steps"} | (
     {setting.name for setting in fields(RunConfig)} - {"backend"}
 )
@@ -68,7 +68,8 @@ def _runs_in(folder: Path) -> list[Path]:
 def _series(log: Path, metric: str | None) -> tuple[str, HostArray, HostArray]:
     records = read_log(log)
     known = dict.fromkeys(k for record in records for k, x in record.items() if checks.is_number(x))
-    name = metric or next((usual for usual in _USUAL_METRICS if usual in known), _USUAL_METRICS[0])
+    named = {name for record in records for name in record}
+    name = metric or next((usual for usual in _USUAL_METRICS if usual in named), _USUAL_METRICS[0])
     if name not in known:
         hint = f"; {suggestion(name, known)}" if known else ""
         raise RunFolderError(f"{log} has no values of {name!r}{hint}")

@@ -22,8 +22,17 @@ from rlnn_core.storage.files import read_versioned, replace_json
 
 FORMAT_VERSION = 1
 SIGNATURE = "signature.json"
-_PASS_ARGUMENTS = ("chat_template_kwargs", "ray_address", "env_kwargs", "wrappers", "trackers")
-"""Their values reach other code as they are. A Ray cluster answers with pickles."""
+_PASS_ARGUMENTS = (
+    "chat_template_kwargs",
+    "ray_address",
+    "env_kwargs",
+    "wrappers",
+    "trackers",
+    "tools",
+    "environment_factory",
+)
+"""Their values reach other code as they are. A Ray cluster answers with pickles, and a stranger's
+model would choose the arguments of a tool."""
 _ONLY_IN_TRAINING = ("callbacks", "ray_address", "trackers")
 _GIVEN_TO_REWARDS = {"prompts", "completions", "completion_ids"}
 _log = logging.getLogger("rlnn")

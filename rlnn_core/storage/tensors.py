@@ -51,6 +51,12 @@ def read_tensors(
     return {name: x for name, x in arrays.items() if wanted(name)}
 
 
+def as_float32(array: HostArray) -> HostArray:
+    """A copy of what `mapped` gave. NumPy has no bfloat16, which is the top half of a float32."""
+    wide = (array.astype("<u4") << 16).view("<f4") if array.dtype == np.uint16 else array
+    return np.array(wide, np.float32, order="C")
+
+
 def mapped(path: Path, error: type[RlnnError]) -> tuple[dict[str, str], dict[str, HostArray]]:
     """Any safetensors file's metadata, and views of its arrays. bfloat16 comes as its 16 bits.
 

@@ -34,6 +34,7 @@ class Decoder(nnx.Module):
     """`outer` holds weights by Hugging Face's names, and `layers` by their names within a layer."""
 
     static_cache = True
+    _padding: int | None = None
 
     def __init__(self, shape: Architecture, outer: Weights, layers: Weights) -> None:
         self.shape = shape
@@ -59,6 +60,16 @@ class Decoder(nnx.Module):
     def select(self, cache: Cache, rows: Array) -> Cache:
         return Cache(cache.keys[:, rows], cache.values[:, rows], cache.visible[rows], cache.filled)
 
+    def can_retract(self, slots: int) -> bool:
+        return True
+
+    def retract(self, cache: Cache, counts: Array) -> Cache:
+        kept = jnp.arange(cache.visible.shape[1]) < cache.filled - counts[:, None]
+        return cache._replace(visible=cache.visible & kept)
+
+    def freeze_padding(self, token: int) -> None:
+        self._padding = token
+
     def head(self) -> tuple[Array, None]:
         return self.outer[HEAD if HEAD in self.outer else EMBEDDING].get_value(), None
 
@@ -77,6 +88,8 @@ class Decoder(nnx.Module):
             jnp.array([x or _NO_WINDOW for x in shape.windows]) if any(shape.windows) else None
         )
         x = self.outer[EMBEDDING].get_value()[token_ids].astype(jnp.float32) * shape.embedding_scale
+        if self._padding is not None:
+            x = jnp.where((token_ids == self._padding)[..., None], jax.lax.stop_gradient(x), x)
         stacked = {name: weight.get_value() for name, weight in self.layers.items()}
 
         def layer(

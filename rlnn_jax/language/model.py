@@ -54,12 +54,18 @@ class PretrainedDecoder(Decoder):
         return {f"{group}.{name}": x for group, own in groups for name, x in own.items()}
 
     def export(self, folder: Path) -> None:
+        self.export_as(folder, "float32", {})
+
+    def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray]) -> None:
         weights = self.to_stored(ENGINE.runtime().weights(self))
         for layer in [name.removesuffix(".lora_A") for name in weights if name.endswith(".lora_A")]:
             change = weights.pop(f"{layer}.lora_B") @ weights.pop(f"{layer}.lora_A")
             weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + self.shape.lora_scale * change
+        weights = {
+            k: x.astype(jnp.dtype(dtype), copy=False) for k, x in {**weights, **more}.items()
+        }
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
-        write_config(text_only_config(self.folder), folder)
+        write_config(text_only_config(self.folder), folder, dtype)
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> PretrainedDecoder:

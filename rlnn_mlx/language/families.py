@@ -126,6 +126,7 @@ def _renamed(
     weights: dict[str, mx.array], settings: Settings, headless: bool, source: dict[str, mx.array]
 ) -> dict[str, mx.array]:
     """The text model's weights under the names that mlx-lm expects. `source` gets the originals."""
+    weights = {k: x for k, x in weights.items() if k != "score.weight"}  # A reward model's head.
     source |= weights
     family = settings["model_type"]
     if family in CHECKED:

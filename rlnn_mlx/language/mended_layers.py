@@ -21,6 +21,14 @@ def _mixed(mixin: type, base: type) -> type:
     return type(base.__name__, (mixin, base), {})
 
 
+class FrozenPadding:
+    padding: int
+
+    def __call__(self, token_ids: mx.array) -> mx.array:
+        x = super().__call__(token_ids)  # type: ignore[misc]
+        return mx.where(mx.equal(token_ids, self.padding)[..., None], mx.stop_gradient(x), x)
+
+
 class Rotary(Module):
     def __init__(self, turn: Rotation, traditional: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,24 @@ import numpy as np
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear, quantize
-from mlx.utils import tree_flatten, tree_unflatten
+from mlx.utils import tree_flatten, tree_map, tree_unflatten
 from mlx_lm import utils
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.models.switch_layers import SwitchLinear
 from mlx_lm.tuner.lora import LoRALinear
 
 from rlnn_core.arrays import HostArray
+from rlnn_core.config.language import LoRAConfig
 from rlnn_core.errors import ModelError
 from rlnn_core.language.model.architecture import Settings, require_known_recurrence
 from rlnn_core.language.model.folder import text_only_config, write_config
 from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.model.logit_transform import LogitTransform
-from rlnn_core.language.protocols import LoadOptions
+from rlnn_core.language.protocols import LoadOptions, PlainModel
 from rlnn_mlx.language.cache import AttentionCache, Held, Masks, RecurrentCache
 from rlnn_mlx.language.families import load_family
 from rlnn_mlx.language.layout import published
+from rlnn_mlx.language.mended_layers import FrozenPadding, mix_in
 from rlnn_mlx.modules import cloned
 
 _BITS, _GROUP_SIZE = 4, 64
@@ -35,7 +38,7 @@ _Cache = tuple[list[Held], mx.array]
 
 
 class MlxLmModel(Module):
-    def __init__(self, lm: Any, folder: Path, settings: Settings, frozen_head: bool) -> None:
+    def __init__(self, lm: Any, folder: Path | None, settings: Settings, frozen_head: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lm, self._folder, self.frozen_head = lm, folder, frozen_head
         self._family, self._transform = settings["model_type"], LogitTransform()
@@ -57,6 +60,22 @@ class MlxLmModel(Module):
 
     def select(self, cache: _Cache, rows: mx.array) -> _Cache:
         return [tuple(x[rows] for x in held) for held in cache[0]], cache[1][rows]
+
+    def can_retract(self, slots: int) -> bool:
+        return not self._recurrent
+
+    def retract(self, cache: _Cache, counts: mx.array) -> _Cache:
+        slots = cache[1].shape[1]
+        return cache[0], mx.logical_and(cache[1], mx.arange(slots) < slots - counts[:, None])
+
+    def freeze_padding(self, token: int) -> None:
+        if (embedding := _body(self.lm).get("embed_tokens")) is not None:
+            mix_in(embedding, FrozenPadding)
+            embedding.padding = token
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.head()[0].dtype != mx.float32)
 
     def head(self) -> tuple[mx.array, mx.array | None]:
         layer = self._last_layer()
@@ -116,6 +135,9 @@ class MlxLmModel(Module):
         return {f"lm.{_recased(k)}": x.T.copy() if ".lora_" in k else x for k, x in arrays.items()}
 
     def export(self, folder: Path) -> None:
+        self.export_as(folder, "float32", {})
+
+    def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray]) -> None:
         """Unquantised, since rounding to 4 bits again would erase what the adapters learnt."""
         lm = cloned(self.lm)
         lm.set_dtype(mx.float32)
@@ -125,9 +147,11 @@ class MlxLmModel(Module):
         if adapted:
             lm.update_modules(tree_unflatten(adapted))
         weights = dict(tree_flatten(utils.dequantize_model(lm).parameters()))
-        stored = published(self._family, weights)
+        stored = published(self._family, weights) | {k: mx.array(x) for k, x in more.items()}
+        stored = {name: x.astype(getattr(mx, dtype)) for name, x in stored.items()}
         mx.save_safetensors(str(folder / "model.safetensors"), stored, {"format": "pt"})
-        write_config(text_only_config(self._folder), folder)
+        config = text_only_config(self._folder) if self._folder else asdict(self.lm.args)
+        write_config(config, folder, dtype)
 
     def _caches(self, past: list[Held], masks: Masks, lengths: mx.array | None) -> list[_Layer]:
         return [
@@ -157,7 +181,32 @@ def load(folder: Path, options: LoadOptions, device: str) -> MlxLmModel:
     if narrow and device == "cpu" and any(isinstance(x, SwitchLinear) for x in lm.modules()):
         raise ModelError("on a CPU, MLX runs a mixture of experts only with dtype='float32'")
     lm.set_dtype(mx.bfloat16 if narrow else mx.float32)
-    if lora.rank:
+    return _prepared(lm, folder, settings, options, frozen)
+
+
+def wrap(model: Any, lora: LoRAConfig) -> PlainModel | None:
+    """An mlx-lm model, with any LoRA layers. Its weights that train become float32."""
+    if not (type(model).__module__.startswith("mlx_lm.") and hasattr(model, "args")):
+        return None
+    scales = {x.scale for x in model.modules() if isinstance(x, LoRALinear)}
+    if len(scales) > 1 or (scales and lora.rank):
+        raise ModelError("model has adapters already; they must have one scale, and lora.rank be 0")
+    if not (scales or lora.rank) and any(isinstance(x, QuantizedLinear) for x in model.modules()):
+        raise ModelError("quantised weights cannot train; set lora.rank")
+    if scales:  # mlx-lm's own `load` leaves the base unfrozen.
+        model.freeze()
+        model.unfreeze(keys=["lora_a", "lora_b"])
+    if not lora.rank:
+        model.update(tree_map(lambda x: x.astype(mx.float32), model.trainable_parameters()))
+    frozen = bool(scales or lora.rank)
+    wrapped = _prepared(model, None, asdict(model.args), LoadOptions(lora, False), frozen)
+    return PlainModel(wrapped, None, next(iter(scales), None))
+
+
+def _prepared(
+    lm: Any, folder: Path | None, settings: Settings, options: LoadOptions, frozen: bool
+) -> MlxLmModel:
+    if (lora := options.lora).rank:
         body = _body(lm)
         linear = {k: x for k, x in body.named_modules() if isinstance(x, Linear | QuantizedLinear)}
         targets = resolve_targets(lora.targets, {name.rpartition(".")[2] for name in linear})

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,14 @@ from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlnn_core.arrays import HostArray
+from rlnn_core.config.language import LoRAConfig
 from rlnn_core.errors import ModelError
+from rlnn_core.language.model.adapters import odd_setting
 from rlnn_core.language.model.architecture import RECURRENT_LAYERS, has_recurrent_layers
-from rlnn_core.language.model.folder import is_quantized, read_config, write_config
+from rlnn_core.language.model.folder import as_ids, is_quantized, read_config, write_config
 from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.model.logit_transform import LogitTransform
-from rlnn_core.language.protocols import LoadOptions
+from rlnn_core.language.protocols import LoadOptions, PlainModel
 from rlnn_torch.language.cache import Layers, as_cache, as_layers
 
 _REACHES = ("sliding_window", "attention_chunk_size", "window_size")
@@ -34,7 +36,7 @@ class _Cache(NamedTuple):
 class TransformersModel(torch.nn.Module):
     def __init__(self, lm: PreTrainedModel, bfloat16: bool) -> None:
         super().__init__()
-        self.lm, self._bfloat16 = lm, bfloat16
+        self.lm, self.is_narrow = lm, bfloat16
         renamed = "cache" in inspect.signature(lm.base_model.forward).parameters
         self._cache_argument = "cache" if renamed else "past_key_values"
         config = lm.config.get_text_config(decoder=True)
@@ -79,6 +81,17 @@ class TransformersModel(torch.nn.Module):
         layers = [tuple(x.index_select(0, rows) for x in held) for held in cache.layers]
         return _Cache(layers, cache.visible[rows])
 
+    def can_retract(self, slots: int) -> bool:
+        return slots <= self._reach
+
+    def retract(self, cache: _Cache, counts: torch.Tensor) -> _Cache:
+        slots = cache.visible.shape[1]
+        kept = torch.arange(slots, device=counts.device) < slots - counts[:, None]
+        return cache._replace(visible=cache.visible & kept)
+
+    def freeze_padding(self, token: int) -> None:
+        self.lm.get_input_embeddings().padding_idx = token
+
     def head(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         layer = self.lm.get_output_embeddings()
         return layer.weight, layer.bias
@@ -91,8 +104,9 @@ class TransformersModel(torch.nn.Module):
 
         def finish(outputs: HostArray) -> HostArray:
             with layer.register_forward_hook(lambda *_: torch.tensor(outputs)), torch.no_grad():
-                logits = self.lm(torch.ones(1, 1, dtype=torch.long), use_cache=False).logits
-            return np.asarray(logits.float())
+                token = torch.ones(1, 1, dtype=torch.long, device=layer.weight.device)
+                logits = self.lm(token, use_cache=False).logits
+            return np.asarray(logits.float().cpu())
 
         self._transform = LogitTransform.measure(finish, len(layer.weight))
 
@@ -110,11 +124,17 @@ class TransformersModel(torch.nn.Module):
         }
 
     def export(self, folder: Path) -> None:
-        lm = self.lm
+        self.export_as(folder, "float32", {})
+
+    def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray]) -> None:
+        lm, kind = self.lm, getattr(torch, dtype)
         if hasattr(lm, "peft_config"):
-            lm = _merged(copy.deepcopy(lm).to("cpu", torch.float32))
-        lm.save_pretrained(folder)
-        write_config(read_config(folder), folder)
+            lm = _merged(copy.deepcopy(lm).to("cpu", torch.float32)).to(kind)
+        elif any(x.dtype != kind for x in lm.parameters()):
+            lm = copy.deepcopy(lm).to("cpu", kind)
+        added = {name: torch.tensor(x, dtype=kind) for name, x in more.items()}
+        lm.save_pretrained(folder, state_dict=lm.state_dict() | added if added else None)
+        write_config(read_config(folder), folder, dtype)
 
     def _run(
         self, token_ids: torch.Tensor, layers: Layers, filled: int, **inputs: torch.Tensor
@@ -127,7 +147,7 @@ class TransformersModel(torch.nn.Module):
         return output.last_hidden_state, as_layers(past)
 
     def _precision(self, like: torch.Tensor) -> torch.autocast:
-        return torch.autocast(like.device.type, torch.bfloat16, enabled=self._bfloat16)
+        return torch.autocast(like.device.type, torch.bfloat16, enabled=self.is_narrow)
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
@@ -142,6 +162,35 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
     )
     if report["missing_keys"]:
         raise ModelError(f"{folder} lacks the weight {min(report['missing_keys'])}")
+    return _prepared(lm, options)
+
+
+def wrap(model: object, lora: LoRAConfig) -> PlainModel | None:
+    """A transformers or a peft model. Its weights that train become float32."""
+    lm: Any = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if not isinstance(lm, PreTrainedModel):
+        return None
+    if lm.get_output_embeddings() is None or getattr(lm, "is_quantized", False):
+        raise ModelError(f"model must be an unquantised causal language model, got {type(lm)}")
+    scale = odd = None
+    if configs := getattr(model, "peft_config", None):
+        own = configs.get("default") if len(configs) == 1 else None
+        if own is None or own.peft_type != "LORA":
+            raise ModelError("a peft model must have one LoRA adapter, under the name 'default'")
+        if lora.rank not in (0, own.r):
+            raise ModelError(f"model has adapters of rank {own.r} already; drop lora.rank")
+        odd = odd_setting({**own.to_dict(), "peft_type": "LORA"})
+        scale, lora = own.lora_alpha / own.r ** (0.5 if own.use_rslora else 1), LoRAConfig()
+    if not any(x.requires_grad for x in lm.parameters()):
+        raise ModelError("no weight of model trains; load an adapter with is_trainable=True")
+    narrow = any(x.dtype == torch.bfloat16 for x in lm.parameters())
+    stops = as_ids(getattr(lm.generation_config, "eos_token_id", None))
+    wrapped = _prepared(lm, LoadOptions(lora, narrow))
+    return PlainModel(wrapped, lm.name_or_path or None, scale, stops, odd)
+
+
+def _prepared(lm: PreTrainedModel, options: LoadOptions) -> TransformersModel:
+    lora = options.lora
     if lm.config.model_type == "gemma2":  # Only this one caps the attention's scores.
         lm.set_attn_implementation("eager")
     # The padding id often ends a turn too, and its embedding must train as on other backends.
@@ -164,9 +213,9 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
             fan_in_fan_out=any(kinds.values()),
         )
         inject_adapter_in_model(settings, lm)
-        for parameter in lm.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.float()
+    for parameter in lm.parameters():
+        if parameter.requires_grad and (lora.rank or not options.headless):
+            parameter.data = parameter.data.float()
     return model
 
 

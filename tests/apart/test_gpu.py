@@ -157,7 +157,7 @@ def model(tmp_path_factory):
 def test_a_run_from_the_cpu_goes_on_here_and_back(rl, stored, model, tmp_path):
     run = shutil.copytree(stored, tmp_path / "run")
     config, summary = run / "config.resolved.json", run / "summary.json"
-    config.write_text(config.read_text().replace("MODEL", model))
+    config.write_text(config.read_text().replace("RUN", str(run)).replace("MODEL", model))
     done = json.loads(summary.read_text())["steps"]
     for times, backend, device in [(2, rl.ENGINE.name, DEVICE), (3, "torch", "cpu")]:
         place = ["--backend", backend, "--device", device]

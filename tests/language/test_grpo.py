@@ -246,12 +246,12 @@ def test_weights_that_train_stay_float32_under_bfloat16(rl, tiny, settings):
 def test_mlx_samples_from_a_4_bit_copy_and_corrects_for_it(tiny):
     settings = {"quantize_for_rollouts": True, "kl_coeff": 0.1, "gradient_accumulation_steps": 5}
     agent = grpo(rlnn_mlx, tiny(), {**settings, "batch_size": 1, "use_compile": False})
-    record, copies = agent.step(), [actor(agent).source._copy]
+    record, copies = agent.step(), [actor(agent).source._sampled_from]
     assert record["sampler_gap"] > 1e-2
     assert record["kl"] == pytest.approx(0, abs=1e-9), "the reference is not quantised"
     for _ in range(2):
         agent.step()
-        copies.append(actor(agent).source._copy)
+        copies.append(actor(agent).source._sampled_from)
     assert copies[0] is copies[1] is not copies[2], "it is refreshed every ten steps"
     assert copies[2].model.lm.model.layers[0].mlp.up_proj.bits == 4
     assert {x.dtype for x in agent.weights().values()} == {np.dtype("f")}
@@ -305,7 +305,10 @@ CHANGES = {
 }
 # Each has a test of its own, here or among those of runs and of data.
 ELSEWHERE = {
-    *("trackers", "tracker_project"),
+    *("trackers", "tracker_project", "chat_template", "log_samples", "eval_generations"),
+    *("export_merged", "export_dtype", "adapter_format", "mask_truncated_completions"),
+    *("tools", "environment_factory", "max_turns", "tool_timeout", "stop_strings"),
+    *("dynamic_sampling_rounds", "overlong_buffer", "overlong_coef"),
     *("backend", "device", "keep_checkpoints", "tensorboard", "callbacks", "model_name"),
     *("output_dir", "run_name", "data", "eval_data", "answer_column", "num_epochs"),
     *("sample_batch_size", "micro_batch_tokens", "use_compile", "quantize_for_rollouts"),

@@ -207,10 +207,10 @@ def test_every_format_has_its_stored_runs():
 def test_a_stored_run_scores_as_it_did_and_goes_on(stored, tmp_path, tiny, capsys):
     run = shutil.copytree(stored, tmp_path / "run")
     config = run / "config.resolved.json"
-    config.write_text(config.read_text().replace("MODEL", tiny()))
+    config.write_text(config.read_text().replace("MODEL", tiny()).replace("RUN", str(run)))
     summary = json.loads((run / "summary.json").read_text())
     assert main(["eval", str(run)]) == 0
-    shown = re.search(r"(?:return|reward|accuracy): (\S+)", capsys.readouterr().out)[1]
+    shown = re.search(r"(?:return|reward|accuracy|loss|teacher): (\S+)", capsys.readouterr().out)[1]
     assert shown == f"{summary['final_score']:.{len(shown.partition('.')[2])}f}"
     assert main(["resume", str(run), "--steps", str(2 * summary["steps"])]) == 0
     resumed = json.loads((run / "summary.json").read_text())

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rlnn_core.errors import CheckpointError, ModelError
-from rlnn_core.language.rewards.scorer import _score_weight
+from rlnn_core.language.model.origin import Origin
 from rlnn_core.storage.tensors import read_tensors, write_tensors
 
 
@@ -63,11 +63,11 @@ def test_a_dtype_that_numpy_lacks_is_named(tmp_path):
 def test_a_reward_models_head_may_be_bfloat16(tmp_path):
     entries = {"score.weight": ("BF16", [1, 2], [1, 5]), "z": ("U8", [1], [0, 1])}
     write_raw(tmp_path / "model.safetensors", b"\x07\x80\x3f\x20\xc0", **entries)
-    assert _score_weight(tmp_path).tolist() == [1.0, -2.5]
+    assert Origin("", None, tmp_path).score().tolist() == [[1.0, -2.5]]
 
 
 @pytest.mark.parametrize("content", [b"", b"version https://git-lfs"])
 def test_a_damaged_reward_model_is_named(tmp_path, content):
     (tmp_path / "model.safetensors").write_bytes(content)
     with pytest.raises(ModelError, match=r"model\.safetensors is cut short"):
-        _score_weight(tmp_path)
+        Origin("", None, tmp_path).score()

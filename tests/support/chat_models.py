@@ -24,13 +24,18 @@ TEMPLATE = (
 TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
 
 
-def write_chat_model(folder, template=TEMPLATE, *, classifier=False):
-    """Its tags are special tokens, its PAD ends a turn, and it puts a BOS before plain text."""
+def write_chat_model(folder, template=TEMPLATE, *, classifier=False, ending=None):
+    """Its tags are special tokens, its PAD ends a turn, and it puts a BOS before plain text.
+
+    With an `ending`, that ends a turn, and `<|im_start|>` starts one.
+    """
     import torch
     import transformers
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-    tokens = ["<|bos|>", "<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    start, end = ("<|im_start|>", ending) if ending else ("<|start|>", "<|end|>")
+    template = template and template.replace("<|start|>", start).replace("<|end|>", end)
+    tokens = ["<|bos|>", start, end, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     letters = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, []))
     letters.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     letters.decoder = decoders.ByteLevel()
@@ -38,11 +43,11 @@ def write_chat_model(folder, template=TEMPLATE, *, classifier=False):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=letters,
         bos_token="<|bos|>",
-        eos_token="<|end|>",
-        pad_token="<|end|>",
+        eos_token=end,
+        pad_token=end,
         chat_template=template,
     )
-    tokenizer.add_tokens(["<|start|>", *TAGS], special_tokens=True)
+    tokenizer.add_tokens([start, *TAGS], special_tokens=True)
     tokenizer.save_pretrained(folder)
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),

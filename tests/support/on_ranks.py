@@ -7,6 +7,7 @@ from importlib import import_module
 
 import numpy as np
 from folders import CASES_FOLDER
+from post_training import DATA, learner
 from small_learners import make
 from small_memory import recall
 from tiny_models import grpo, sevens, token_ppo
@@ -28,6 +29,14 @@ def against_the_best(completions):
     """Right only if a rank is given whole groups."""
     groups = np.reshape(sevens(completions), (-1, 3))
     return (groups - groups.max(axis=1, keepdims=True)).ravel()
+
+
+class Talk:
+    def reset(self):
+        return None
+
+    def step(self, text):
+        return "a", len(text), False
 
 
 def results(rl, folder, parallel):
@@ -55,6 +64,17 @@ def results(rl, folder, parallel):
     with_critic = token_ppo(rl, folder, settings)
     records.append(with_critic.step())
     found |= {f"token_ppo.{name}": x for name, x in moments(with_critic).items()}
+    playing = {"max_new_tokens": 20, "stop_strings": ("1", "2", "3"), "dynamic_sampling_rounds": 1}
+    talker = grpo(rl, folder, {**settings, **playing, "rewards": ()}, environment_factory=Talk)
+    records.append(talker.step())
+    found |= {f"talker.{name}": x for name, x in moments(talker).items()}
+    for kind in DATA:
+        own = {"batch_size": 3, "data_parallel": parallel}
+        own |= {"teacher_name": folder, "divergence": "jsd"} if kind == "Distill" else {}
+        stage = learner(rl, kind, folder, own)
+        stage._actor.set_weights({k: x * np.float32(0.9) for k, x in stage.weights().items()})
+        found[f"{kind}_metrics"] = [stage.evaluate(), *(x for _, x in sorted(stage.step().items()))]
+        found |= {f"{kind}.{name}": x for name, x in moments(stage).items()}
     memory = recall(
         rl, {"data_parallel": parallel, "batch_size": 5, "model.norm_type": "positional"}
     )

@@ -63,5 +63,27 @@ class Layout:
         turn = self._markers.pattern.split(turn)[-1]
         return (turn[tag.start() :] if (tag := self._tags.search(turn)) else "") + begun
 
+    def with_last_turn(self, chat: Sequence[Message], arguments: Arguments) -> str:
+        """The model's prompt for the last message, and then that message.
+
+        A finished chat need not start with that prompt: Mistral's template moves the system
+        message, and DeepSeek-R1's drops the thinking that its prompt opens.
+        """
+        render, turn = self._template.render, chat[-1]
+        prompt, whole = render(chat[:-1], arguments), render(chat, arguments, finished=True)
+        if whole.startswith(prompt) or is_begun(chat[:-1]):
+            return whole
+        user = {"role": "user", "content": PROBE}
+        asked, answered = render([user], arguments), render([user, turn], arguments, finished=True)
+        tail, written = (text.partition(PROBE)[2] for text in (asked, answered))
+        if written.startswith(tail):
+            return prompt + written[len(tail) :]
+        opening, said = self.opening(chat[:-1], arguments).strip(), text_of(turn).lstrip()
+        if opening and said.startswith(opening) and not turn.get("tool_calls"):
+            return prompt + said[len(opening) :].lstrip("\n") + self.closing
+        if not whole.startswith(prompt.removesuffix(tail)):
+            raise ValueError("its chat template writes another prompt once the reply is added")
+        return whole
+
     def _pieces(self, text: str) -> list[str]:
         return self._markers.pattern.sub(r" \g<0> ", text).split()

@@ -40,6 +40,10 @@ class Example(NamedTuple):
     """`key`, worked out once for all the copies of a prompt."""
     has_compound_answer: bool = False
     """Its answer is a table, a list or a tool call, which only a reward function can check."""
+    replies: tuple[Prompt, ...] = ()
+    """What follows the prompt, where the data gives it: one to learn, or a better and a worse."""
+    is_plain: bool = False
+    """Its text is not a user's message, and so gets no chat template."""
 
     @property
     def template_arguments(self) -> dict[str, Any]:
@@ -49,7 +53,7 @@ class Example(NamedTuple):
     @property
     def key(self) -> str:
         """Equal for equal prompts with equal template arguments."""
-        return self.known_key or _key(self.prompt, self.columns)
+        return self.known_key or key_of(self.prompt, self.columns)
 
     @property
     def digest(self) -> str:
@@ -61,15 +65,26 @@ def read_examples(
     source: Source | Split, name: str, prompt_column: str | None, answer_column: str | None
 ) -> list[Example]:
     table = read_table(source, name, columns.landmarks(prompt_column, answer_column))
+    return examples_of(table, prompt_column, answer_column)
+
+
+def examples_of(
+    table: Table,
+    prompt_column: str | None,
+    answer_column: str | None,
+    *,
+    reports_unused: bool = True,
+) -> list[Example]:
     chosen = columns.choose(table, prompt_column, answer_column)
-    maker, column = _Prompts(table, chosen), chosen.answer or ""
+    maker, column = Prompts(table, chosen), chosen.answer or ""
     prompts = _once_each(table, maker.read, maker)
     answers = _once_each(table, [column], partial(_answer, column=column))
     for name in maker.arguments:
         for fields, made in zip(table.fields, prompts, strict=True):
             if name in fields:
                 fields[name] = made.arguments[name]
-    columns.report_unused(table, chosen)
+    if reports_unused:
+        columns.report_unused(table, chosen)
     examples = [
         Example(prompt, answer, fields, place, table.spellings, key, compound)
         for (prompt, key, _), (answer, compound), fields, place in zip(
@@ -94,7 +109,7 @@ def report(examples: Sequence[Placed], what: str) -> None:
         _log.warning("%d %s (%s%s)", len(examples), what, places, more)
 
 
-def _key(prompt: Prompt, fields: Mapping[str, object]) -> str:
+def key_of(prompt: Prompt, fields: Mapping[str, object]) -> str:
     arguments = messages.template_arguments(fields)
     whole = {"prompt": prompt, **arguments} if arguments else prompt
     return json.dumps(whole, sort_keys=True, default=lambda x: getattr(x, "__name__", str(x)))
@@ -120,7 +135,7 @@ class _Made(NamedTuple):
     arguments: dict[str, object]
 
 
-class _Prompts:
+class Prompts:
     """Makes a row's prompt from the columns `read`."""
 
     def __init__(self, table: Table, chosen: columns.Columns) -> None:
@@ -135,7 +150,7 @@ class _Prompts:
             name: messages.template_value(self._cell(row, name), row.place, name)
             for name in self.arguments
         }
-        return _Made(prompt, _key(prompt, arguments), arguments)
+        return _Made(prompt, key_of(prompt, arguments), arguments)
 
     def _cell(self, row: Row, name: str) -> object:
         cell = row.fields.get(name)
@@ -217,7 +232,7 @@ def _with_endings_settled(examples: list[Example]) -> list[Example]:
             kept.append(example)
             continue
         if (key := example.key) not in shortened:
-            shortened[key] = example.prompt[:-1], _key(example.prompt[:-1], example.columns)
+            shortened[key] = example.prompt[:-1], key_of(example.prompt[:-1], example.columns)
         prompt, key = shortened[key]
         answer = example.answer or messages.text_of(reply).strip() or None
         compound = example.has_compound_answer or (not answer and "tool_calls" in reply)

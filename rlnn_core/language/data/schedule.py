@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from rlnn_core.config.language import LanguageConfig
+from rlnn_core.config.model_training import ModelTrainingConfig
 from rlnn_core.maths.schedules import remaining_share
 
 
@@ -14,7 +14,7 @@ from rlnn_core.maths.schedules import remaining_share
 class Plan:
     ORDER: ClassVar = ("seed", "batch_size", "gradient_accumulation_steps", "max_train_samples")
     """The settings that fix which examples an update takes."""
-    config: LanguageConfig
+    config: ModelTrainingConfig
     examples: int
 
     @property

@@ -3,55 +3,81 @@
 import gc
 import logging
 import zlib
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from itertools import chain, compress
 from operator import is_not
+from typing import Self, TypeAlias
 
 import numpy as np
 
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.errors import ArgumentTypeError, DataError
+from rlnn_core.config.model_training import ModelTrainingConfig
+from rlnn_core.errors import ArgumentTypeError, ConfigError, DataError
+from rlnn_core.language.agents.toolkit import Toolkit
 from rlnn_core.language.data.answers import is_prose, looks_compound
+from rlnn_core.language.data.episode_rows import read_episodes, seeded_episodes
 from rlnn_core.language.data.examples import Example, read_examples, report
-from rlnn_core.language.data.splits import EVALUATION, chosen_split
+from rlnn_core.language.data.splits import EVALUATION, Split, chosen_split
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.weighted import Rewards
+
+Reader: TypeAlias = Callable[[Split, str], list[Example]]
 
 ADDITION = "the addition task"
 _log = logging.getLogger("rlnn")
 
 
 @dataclass(frozen=True)
-class Task:
+class Examples:
     train: list[Example]
     held_out: list[Example]
-    rewards: Rewards
 
     @classmethod
-    def read(
+    def read_with(
         cls,
-        config: LanguageConfig,
+        read: Reader,
+        config: ModelTrainingConfig,
         data: Source | None = None,
         eval_data: Source | None = None,
-        rewards: Sequence[RewardFunction | str] | None = None,
-        *,
         held_out: Collection[str] | None = None,
-    ) -> "Task":
+        *,
+        unless_given: Callable[[], list[Example]] | None = None,
+        once_each: bool = True,
+    ) -> "Examples":
         """The arguments replace their settings, and `data` also the setting `eval_data`.
 
         Without `eval_data`, `held_out` gives the `Example.digest` of each example to hold out.
+        With `once_each`, a prompt is held out once, and a repeat of one is reported.
         """
         if isinstance(held_out, str):
             raise ArgumentTypeError("held_out must be a collection of digests, not one text")
         if data is None:
             data, eval_data = config.data or None, eval_data or config.eval_data or None
         with _no_garbage_collection():
-            train, evaluation = _examples(config, data, eval_data, held_out)
-            return cls(train, evaluation, _rewards(config, train + evaluation, rewards))
+            if data is not None:
+                split = chosen_split(data, "data")
+                train, own = read(split, "data"), split.evaluation
+            elif unless_given is not None:
+                train, own = unless_given(), None
+            else:
+                raise ConfigError("there is no data to train on; pass --data FILE")
+            if once_each:
+                _report_duplicates(train)
+            return Examples(*_parted(read, config, train, own, eval_data, held_out))
+
+    def holding_out(self, digests: Collection[str]) -> Self:
+        """As it is, if it has no row of those, or no other."""
+        if [x.digest for x in self.held_out] == list(digests):
+            return self
+        with suppress(DataError):
+            held_out = _with_digests(self.held_out + self.train, digests)
+            train = _without(self.train + self.held_out, {x.key for x in held_out})
+            return replace(self, train=train, held_out=held_out)
+        return self
 
     def fingerprint(self) -> int:
         return self._fingerprint
@@ -66,6 +92,36 @@ class Task:
         return zlib.crc32(b"]", crc)
 
 
+@dataclass(frozen=True)
+class Task(Examples):
+    rewards: Rewards
+    toolkit: Toolkit
+
+    @classmethod
+    def read(
+        cls,
+        config: LanguageConfig,
+        data: Source | None = None,
+        eval_data: Source | None = None,
+        rewards: Sequence[RewardFunction | str] | None = None,
+        *,
+        held_out: Collection[str] | None = None,
+        toolkit: Toolkit | None = None,
+    ) -> "Task":
+        toolkit = Toolkit(config) if toolkit is None else toolkit
+        reader = read_episodes if toolkit.kinds else read_examples
+        read = partial(
+            reader, prompt_column=config.prompt_column, answer_column=config.answer_column
+        )
+        usual = partial(seeded_episodes, config) if toolkit.kinds else additions
+        if toolkit.chooses and data is None and not config.data:
+            raise ConfigError("several environments need data with an environment column")
+        own = Examples.read_with(read, config, data, eval_data, held_out, unless_given=usual)
+        with _no_garbage_collection():
+            judged = _rewards(config, own.train + own.held_out, rewards, toolkit.gives_rewards)
+        return cls(own.train, own.held_out, judged, toolkit)
+
+
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
     """Rows hold no cycles, and searching millions of them again and again is slow."""
@@ -78,25 +134,20 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _examples(
-    config: LanguageConfig,
-    data: Source | None,
+def _parted(
+    read: Reader,
+    config: ModelTrainingConfig,
+    train: list[Example],
+    own: Split | None,
     eval_data: Source | None,
     digests: Collection[str] | None,
 ) -> tuple[list[Example], list[Example]]:
-    columns, own = (config.prompt_column, config.answer_column), None
-    if data is None:
-        train = read_examples(_additions(), ADDITION, None, None)
-    else:
-        split = chosen_split(data, "data")
-        train, own = read_examples(split, "data", *columns), split.evaluation
-    _report_duplicates(train)
     if eval_data is not None:
         split = chosen_split(eval_data, "eval_data", EVALUATION)
-        held_out = read_examples(split, "eval_data", *columns)
+        held_out = read(split, "eval_data")
     elif own is not None:
         _log.warning("%s is held out, so eval_fraction is not used", own.name)
-        held_out = _distinct(read_examples(own, "data", *columns))
+        held_out = _distinct(read(own, "data"))
         if digests is not None:
             in_own = {example.key for example in held_out}
             held_out = _with_digests(held_out + train, digests)
@@ -114,6 +165,7 @@ def _rewards(
     config: LanguageConfig,
     examples: Sequence[Example],
     given: Sequence[RewardFunction | str] | None,
+    of_environment: bool,
 ) -> Rewards:
     """Refuses to compare replies with answers that no reply can equal."""
     distinct: dict[object, Example] = {}
@@ -125,9 +177,9 @@ def _rewards(
         "a table, a list or a tool call, which no built-in reward can check; "
         "set rewards=file.py:function to a reward function that reads it, or set answer_column"
     )
-    if compound and not (given or config.rewards or config.reward_model):
+    if compound and not (given or config.rewards or config.reward_model or of_environment):
         raise DataError(f"{compound.place}: the answer is {advice}")
-    rewards = Rewards(config, examples, given)
+    rewards = Rewards(config, examples, given, of_environment=of_environment)
     if rewards.judge and compound:
         raise DataError(f"{compound.place}: the answer is {advice}")
     prose = [x for x in examples if x.answer and is_prose(x.answer)] if rewards.judge else []
@@ -146,9 +198,10 @@ def _rewards(
     return rewards
 
 
-def _additions() -> list[dict[str, str]]:
+def additions() -> list[Example]:
     sums = ((a, b) for a in range(10, 100) for b in range(1, 10))
-    return [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in sums]
+    rows = [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in sums]
+    return read_examples(rows, ADDITION, None, None)
 
 
 def _report_duplicates(examples: Sequence[Example]) -> None:
@@ -165,7 +218,7 @@ def _distinct(examples: Sequence[Example]) -> list[Example]:
     return list({example.key: example for example in reversed(examples)}.values())[::-1]
 
 
-def _drawn(examples: Sequence[Example], config: LanguageConfig) -> list[Example]:
+def _drawn(examples: Sequence[Example], config: ModelTrainingConfig) -> list[Example]:
     """By distinct prompt, so that no repeat of a held-out one is trained on."""
     if len(distinct := _distinct(examples)) < 2:
         raise DataError(

@@ -8,6 +8,7 @@ from rlnn_core.errors import ConfigError, ModelError, require_extra
 from rlnn_core.language.model.architecture import older_keys, text_settings
 
 _NEEDED = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+ADAPTER_CONFIG, GENERATION_CONFIG = "adapter_config.json", "generation_config.json"
 _LIMITS = ("max_position_embeddings", "n_positions")
 _TRAINED_LENGTH = "original_max_position_embeddings"
 _ONLY_WRAPPED = ("qwen3_5_text", "qwen3_5_moe_text")
@@ -15,12 +16,22 @@ _ONLY_WRAPPED = ("qwen3_5_text", "qwen3_5_moe_text")
 
 
 def find_model(name: str, *, revision: str | None = None, setting: str = "model_name") -> Path:
-    """A local folder, or else the hub's model of that name, which is downloaded once."""
-    folder = _found(setting, name, [*_NEEDED, "model*.safetensors"], revision)
+    """A local folder, or else the hub's model or adapter of that name, downloaded once."""
+    folder = _found(
+        setting, name, [*_NEEDED, "model*.safetensors", "adapter*.safetensors"], revision
+    )
+    if is_adapter(folder):
+        return folder.absolute()
+    if not (folder / "config.json").exists() and (folder / "config.resolved.json").exists():
+        raise ModelError(f"{setting} {name!r} is a run folder; name its model/ or its adapter/")
     read_config(folder)
     if not any(folder.glob("model*.safetensors")):
         raise ModelError(f"{setting} {name!r} has no model*.safetensors; convert its weights")
     return folder.absolute()
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and not any(folder.glob("model*.safetensors"))
 
 
 def find_tokenizer(name: str) -> Path:
@@ -94,9 +105,9 @@ def text_only_config(folder: Path) -> dict[str, Any]:
     return text
 
 
-def write_config(config: dict[str, Any], folder: Path) -> None:
-    """For weights that are saved whole, in float32."""
-    plain = _in_float32(config)
+def write_config(config: dict[str, Any], folder: Path, dtype: str = "float32") -> None:
+    """For weights that are saved whole."""
+    plain = _unquantized(config, dtype)
     if (family := plain.get("model_type")) in _ONLY_WRAPPED:
         outer = ("architectures", "dtype", "eos_token_id", "tie_word_embeddings")
         shared = {key: plain[key] for key in outer if plain.get(key) is not None}
@@ -104,12 +115,34 @@ def write_config(config: dict[str, Any], folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(plain, indent=2))
 
 
-def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
+def _unquantized(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     dropped = ("quantization", "quantization_config", "torch_dtype")
     plain = {key: value for key, value in config.items() if key not in dropped}
     if isinstance(text := plain.get("text_config"), dict):
-        plain["text_config"] = _in_float32(text)
-    return plain | {"dtype": "float32"}
+        plain["text_config"] = _unquantized(text, dtype)
+    return plain | {"dtype": dtype}
+
+
+def stop_ids_in(folder: Path) -> list[int]:
+    paths = (folder / name for name in ("config.json", GENERATION_CONFIG))
+    return [
+        x for path in paths if path.exists() for x in as_ids(read_json(path).get("eos_token_id"))
+    ]
+
+
+def as_ids(named: int | list[int] | None) -> list[int]:
+    return named if isinstance(named, list) else [] if named is None else [named]
+
+
+def padding_id(config: dict[str, Any]) -> int | None:
+    pad: int | None = (config.get("text_config") or config).get("pad_token_id")
+    return pad
+
+
+def frozen_padding_id(config: dict[str, Any]) -> int | None:
+    """The token whose embedding transformers does not train. A few older families have none."""
+    is_older = config.get("model_type") in ("gpt2", "gpt_neox", "gptj", "mpt", "falcon", "bloom")
+    return None if is_older else padding_id(config)
 
 
 def is_quantized(config: dict[str, Any]) -> bool:

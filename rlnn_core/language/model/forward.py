@@ -1,14 +1,16 @@
 """One copy of a language model, and the passes over completions that it makes."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.batching import padded
 from rlnn_core.config.language import LanguageConfig
+from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentTypeError
 from rlnn_core.language.model import packing
 from rlnn_core.language.model.logit_transform import LogitTransform
@@ -22,6 +24,8 @@ from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.runtime.trainable import Modules, Trainable, stage
 
+Output: TypeAlias = Literal["log_probs", "values", "scores", "logits"]
+
 
 class Sequences(NamedTuple):
     """Rows of a prompt and its completion. A table of per-token values is [rows, `width`]."""
@@ -30,6 +34,8 @@ class Sequences(NamedTuple):
     completions: Sequence[Tokens]
     loss_masks: Sequence[Sequence[bool]] | None = None
     """Which tokens of each completion count. By default, all."""
+    together: int = 1
+    """Each run of so many rows has one prompt, and stays in one micro-batch."""
 
     @property
     def width(self) -> int:
@@ -38,6 +44,10 @@ class Sequences(NamedTuple):
     def mask(self) -> HostArray:
         counted = self.loss_masks or [[True] * len(tokens) for tokens in self.completions]
         return padded(counted, (len(counted), self.width), bool)
+
+    def without(self, dropped: Sequence[bool]) -> "Sequences":
+        """No token of those rows counts."""
+        return self._replace(loss_masks=(self.mask() & ~np.array(dropped)[:, None]).tolist())
 
     def table(self, rows: Sequence[Array]) -> HostArray:
         """From each row's values for its tokens, or one value for them all."""
@@ -53,27 +63,45 @@ class Sequences(NamedTuple):
         table[np.arange(len(rewards)), self.width - 1 - last] = rewards
         return table
 
+    def by_length(self) -> list[int]:
+        """Every row, in an order that leaves micro-batches little padding."""
+        firsts = range(0, len(self.prompts), self.together)
+        ordered = sorted(firsts, key=lambda row: -len(self.completions[row]))
+        return [first + offset for first in ordered for offset in range(self.together)]
+
     def share(self, rows: Sequence[int], ranks: Ranks) -> Sequence[int]:
         """One rank's part of `rows`, by tokens."""
-        return rows[ranks.share([len(self.completions[row]) for row in rows])]
+        sizes = np.reshape([len(self.completions[row]) for row in rows], (-1, self.together))
+        own = ranks.share(sizes.sum(axis=1).tolist())
+        return rows[own.start * self.together : own.stop * self.together]
 
 
 class Replica:
-    """Its output for a token is the log-probability, or for a `critic` the value before it."""
+    """What it `gives` for each token is its log-probability, or else, from the state before it,
+    a critic's value, a reward model's score, or the logits at the sampling temperature."""
 
     def __init__(
-        self, runtime: Runtime, model: Module, config: LanguageConfig, *, critic: bool = False
+        self,
+        runtime: Runtime,
+        model: Module,
+        config: LanguageConfig,
+        *,
+        gives: Output = "log_probs",
+        longest_row: float = math.inf,
     ) -> None:
         if not isinstance(model, LanguageModel):
             raise ArgumentTypeError(
                 f"model must have prefill, extend, select and head, got {type(model).__name__}"
             )
-        self.runtime, self.config = runtime, config
+        self.runtime, self.config, self._gives = runtime, config, gives
         self.model = runtime.adopt(model, "model")
         modules = {MODEL: self.model}
-        if critic:
+        if gives == "values":
             head = MLP((model.head()[0].shape[1], 1), output_gain=0.0)
             modules[VALUE_HEAD] = runtime.module(head, head.init(np.random.default_rng(0)))
+        elif gives == "scores":
+            start = {"weight": np.zeros((1, model.head()[0].shape[1]), np.float32)}
+            modules[VALUE_HEAD] = runtime.module(_score, start)
         self.trainable = Trainable(runtime, modules)
         self._frozen_head = isinstance(model, HasFrozenHead) and model.frozen_head
         self._transform = LogitTransform.of(model)
@@ -81,7 +109,7 @@ class Replica:
         # A model with a static cache compiles its own layers, whatever `use_compile` says.
         bucketed = self.compiled or has_static_cache(model)
         longest = min(config.max_new_tokens, config.max_completion_length)
-        self._shapes = Shapes(bucketed, config.max_prompt_length, longest)
+        self._shapes = Shapes(bucketed, config.max_prompt_length, longest, longest_row)
         self.generate = Generator(
             runtime, self.model, config.sample_batch_size, config.max_prompt_length
         )
@@ -99,6 +127,10 @@ class Replica:
         if VALUE_HEAD in modules:
             return modules[VALUE_HEAD](xp.astype(hidden, xp.float32))[..., 0]
         weight, bias = model.head()
+        if self._gives == "logits":
+            logits = xp.astype(xp.astype(hidden, weight.dtype) @ weight.T, xp.float32)
+            logits = self._transform.apply(xp, logits if bias is None else logits + bias)
+            return logits / config.temperature
         options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
         options |= self._transform.options(config.temperature)
         return linear_log_probs(
@@ -112,26 +144,38 @@ class Replica:
         )
 
     def score(
-        self, sequences: Sequences, *, entropy: bool = False, ranks: Ranks = ALONE
+        self,
+        sequences: Sequences,
+        *,
+        entropy: bool = False,
+        ranks: Ranks = ALONE,
+        rows: Sequence[int] | None = None,
     ) -> list[HostArray]:
-        """Tables of outputs, and of entropies if asked, with no gradient. `ranks` share it out."""
-        rows, width = len(sequences.prompts), sequences.width
-        tables = np.zeros((1 + entropy, rows, width), np.float32)
+        """Tables of outputs, and of entropies if asked, with no gradient. `ranks` share it out.
+
+        `rows` is the order to take them in. In a step's own, they round as they do in that step.
+        """
+        count, width = len(sequences.prompts), sequences.width
+        tables = np.zeros((1 + entropy, count, width), np.float32)
         for part, packed, _ in self.micro_batches(
-            sequences, sequences.share(range(rows), ranks), {}
+            sequences, sequences.share(rows or range(count), ranks), {}
         ):
             for table, output in zip(tables, self._staged(entropy)(packed), strict=True):
                 values = self.runtime.engine.to_numpy(output)[: len(part), :width]
                 table[part, : values.shape[1]] = values
         return list(np.where(sequences.mask(), np.sum(ranks.gather(tables), axis=0), 0))
 
+    def run(self, packed: Packed) -> Array:
+        """One micro-batch's outputs, with no gradient, left on the device."""
+        return self._staged(False)(packed)[0]
+
     def micro_batches(
         self, sequences: Sequences, rows: Sequence[int], tables: Mapping[str, HostArray]
     ) -> Iterator[tuple[list[int], Packed, dict[str, HostArray]]]:
         """Each part's rows, their tokens, and their slice of each table, padded alike."""
-        (prompts, completions, _), mask = sequences, sequences.mask()
-        budget = self.config.micro_batch_tokens
-        for part in packing.micro_batches(prompts, completions, rows, budget, self._shapes):
+        (prompts, completions, _, together), mask = sequences, sequences.mask()
+        sizes = self.config.micro_batch_tokens, self._shapes, together
+        for part in packing.micro_batches(prompts, completions, rows, *sizes):
             packed = packing.pack(
                 [prompts[r] for r in part], [completions[r] for r in part], self._shapes
             )
@@ -150,3 +194,8 @@ class Replica:
         # Over the whole vocabulary: truncated, every confident token would tie at 0.
         whole = self.outputs(modules, packed, entropy=True, top_k=None, top_p=1.0)
         return [self.outputs(modules, packed), whole.entropy]
+
+
+def _score(engine: BaseEngine, weights: Mapping[str, Array], hidden: Array) -> Array:
+    """With no bias, as in transformers' sequence classifiers."""
+    return hidden @ weights["weight"].T

@@ -3,17 +3,18 @@
 import logging
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from rlnn_core.arrays import Array
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
 from rlnn_core.errors import ConfigError, ModelError, RlnnError
-from rlnn_core.language.model.folder import is_quantized, read_config
+from rlnn_core.language.model.adapters import Adapter
+from rlnn_core.language.model.folder import is_quantized
 from rlnn_core.language.model.logit_transform import LogitTransform
+from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.packing import Packed, completion_hidden, pack
-from rlnn_core.language.protocols import HasPlainLogits, LoadOptions
+from rlnn_core.language.protocols import HasPlainLogits, LoadOptions, PlainModel
 from rlnn_core.runtime.contract import Module, Runtime
 
 _RANK_IF_QUANTIZED = 8
@@ -21,27 +22,73 @@ _ROUTERS = ("gate", "router", "shared_expert_gate")
 _log = logging.getLogger("rlnn")
 
 
-def load_model(runtime: Runtime, folder: Path, config: LanguageConfig) -> Module:
-    lora, on_cpu = config.lora, runtime.device.startswith("cpu")
-    if lora.rank == 0 and is_quantized(read_config(folder)):
-        lora = replace(lora, rank=_RANK_IF_QUANTIZED)
+def load_model(runtime: Runtime, origin: Origin, config: LanguageConfig) -> Module:
+    """An adapter is the start of those that train."""
+    lora = lora_for(origin, config.lora)
+    if lora.rank and not config.lora.rank and origin.adapter_folder is None:
         _log.warning("quantised weights cannot train, so LoRA is on, with lora.rank=%d", lora.rank)
     if lora.rank == 0 and lora != LoRAConfig():
         _log.warning("lora.rank is 0, so the rest of lora is ignored and every weight trains")
-    bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
+    return _loaded(runtime, origin, LoadOptions(lora, _is_narrow(runtime, config)), config.seed)
+
+
+def lora_for(origin: Origin, asked: LoRAConfig) -> LoRAConfig:
+    if (adapter := origin.adapter()) is not None:
+        return _continued(adapter.lora, asked, origin)
+    needs_some = asked.rank == 0 and is_quantized(origin.config)
+    return replace(asked, rank=_RANK_IF_QUANTIZED) if needs_some else asked
+
+
+def load_frozen(
+    runtime: Runtime, origin: Origin, config: LanguageConfig, *, headless: bool = False
+) -> Module:
+    """A teacher, or the trunk of a reward model."""
+    lora = LoRAConfig() if (adapter := origin.adapter()) is None else adapter.lora
+    return _loaded(runtime, origin, LoadOptions(lora, _is_narrow(runtime, config), headless), 0)
+
+
+def prepare_plain(runtime: Runtime, plain: PlainModel, config: LanguageConfig) -> Module:
+    """A library's model, checked as a loaded one is."""
+    model = runtime.adopt(plain.model, "model")
+    _require_plain_results(runtime, model, loosely=getattr(model, "is_narrow", False))
+    if config.lora.rank and plain.lora_scale is None:
+        _start_adapters(runtime, model, config.seed, None)
+    return model
+
+
+def _is_narrow(runtime: Runtime, config: LanguageConfig) -> bool:
+    on_cpu = runtime.device.startswith("cpu")
+    return config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
+
+
+def _continued(own: LoRAConfig, asked: LoRAConfig, origin: Origin) -> LoRAConfig:
+    usual = LoRAConfig()
+    for name in ("rank", "alpha", "targets"):
+        has, wanted = getattr(own, name), getattr(asked, name)
+        same = set(has) == set(wanted) if name == "targets" else math.isclose(has, wanted)
+        if not same and wanted != getattr(usual, name):
+            raise ConfigError(
+                f"lora.{name} is {wanted}, but the adapter in {origin.adapter_folder} goes on "
+                f"training, and has {has}; drop that setting, or start from a merged model"
+            )
+    return own
+
+
+def _loaded(runtime: Runtime, origin: Origin, options: LoadOptions, seed: int) -> Module:
+    folder = origin.folder
     try:
-        model = runtime.engine.language_model(folder, LoadOptions(lora, bfloat16), runtime.device)
+        model = runtime.engine.language_model(folder, options, runtime.device)
         model = runtime.adopt(model, "model")
-        if isinstance(model, HasPlainLogits):
-            _require_plain_results(runtime, model, loosely=bfloat16)
+        if isinstance(model, HasPlainLogits) and not options.headless:
+            _require_plain_results(runtime, model, loosely=options.bfloat16)
     except RlnnError:
         raise
     except Exception as error:
         raise ModelError(
             f"{runtime.engine.name} cannot use the model in {folder}: {error!r}"
         ) from error
-    if lora.rank:
-        _start_adapters(runtime, model, config.seed)
+    if options.lora.rank:
+        _start_adapters(runtime, model, seed, origin.adapter())
     return model
 
 
@@ -61,12 +108,13 @@ def resolve_targets(targets: tuple[str, ...], layers: set[str]) -> tuple[str, ..
     return targets
 
 
-def _start_adapters(runtime: Runtime, model: Module, seed: int) -> None:
+def _start_adapters(runtime: Runtime, model: Module, seed: int, given: Adapter | None) -> None:
     """A is drawn by NumPy and B is 0, so that every backend starts from the same adapters."""
     rng, start = np.random.default_rng([seed, 2]), {}
     for name, weight in sorted(model.to_stored(runtime.weights(model, trained=True)).items()):
         bound = 1 / math.sqrt(weight.shape[1]) if name.endswith("lora_A") else 0.0
         start[name] = rng.uniform(-bound, bound, weight.shape).astype(np.float32)
+    start |= {} if given is None else given.placed(start)
     runtime.set_weights(model, model.from_stored(start))
 
 

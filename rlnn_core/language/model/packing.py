@@ -1,5 +1,6 @@
 """Prompts and completions as padded arrays in which each distinct prompt appears once."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TypeAlias
@@ -33,6 +34,7 @@ class Shapes(NamedTuple):
     bucketed: bool = False
     longest_prompt: int = 0
     longest_completion: int = 0
+    longest_row: float = math.inf
 
     def rows(self, count: int) -> int:
         return row_bucket(count) if self.bucketed else count
@@ -90,27 +92,34 @@ def micro_batches(
     rows: Sequence[int],
     tokens: int,
     shapes: Shapes,
+    together: int = 1,
 ) -> Iterator[list[int]]:
-    """`rows` in parts of at most `tokens` once packed, or of one row. Groups stay together."""
+    """`rows` in parts of at most `tokens` once packed, or of one row. Groups stay together.
+
+    Each run of `together` rows, such as a pair, stays whole and in order.
+    """
     groups: dict[tuple[int, ...], list[int]] = {}
-    for row in rows:
+    for row in rows[::together]:
         groups.setdefault(tuple(prompts[row]), []).append(row)
     by_length = [sorted(x, key=lambda row: -len(completions[row])) for x in groups.values()]
 
     def add(before: _Extent, row: int) -> tuple[_Extent, int]:
         prompt = tuple(prompts[row])
         now = _Extent(
-            before.rows + 1,
+            before.rows + together,
             before.prompts + (prompt != before.last_prompt),
             prompt,
             max(before.longest_prompt, len(prompt)),
-            max(before.longest_completion, len(completions[row])),
+            max(before.longest_completion, *map(len, completions[row : row + together])),
         )
+        if now.longest_prompt + now.longest_completion > shapes.longest_row:
+            return now, tokens + 1  # Padding would lie beyond the model's last position.
         widest = shapes.prompt_width(now.longest_prompt)
         each = shapes.completion_width(now.longest_completion) + widest // _CACHED_TOKENS_PER_TOKEN
         return now, shapes.rows(now.prompts) * widest + shapes.rows(now.rows) * each
 
-    return batching.micro_batches(chain.from_iterable(by_length), tokens, _Extent(), add)
+    for part in batching.micro_batches(chain.from_iterable(by_length), tokens, _Extent(), add):
+        yield [first + offset for first in part for offset in range(together)]
 
 
 def prompt_states(

@@ -13,12 +13,13 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.dataflow.worker import Batch
 from rlnn_core.errors import ModelError
+from rlnn_core.language.agents.agent import Agent
 from rlnn_core.language.episodes import Episode, TokenizedPrompt
 from rlnn_core.language.model import stored_names
 from rlnn_core.language.model.forward import Replica, Sequences
 from rlnn_core.language.model.packing import Packed, Tokens
-from rlnn_core.language.protocols import Completions, Exportable, Sampling
-from rlnn_core.language.sampling.sources import RolloutSource, as_episodes
+from rlnn_core.language.protocols import Completions, Exportable, ExportsAs, Sampling
+from rlnn_core.language.sampling.sources import ModelSource, RolloutSource, as_episodes
 from rlnn_core.maths.reductions import loss_denominator
 from rlnn_core.records import Loss, mean_numbers
 from rlnn_core.runtime.contract import Adam, Module
@@ -38,25 +39,36 @@ class LanguageRole(Generic[C]):
     """An actor, a reference or a critic. A graph's interfaces use `sample`, `score` and `train`."""
 
     def __init__(
-        self, replica: Replica, config: C, sampling: Sampling, source: RolloutSource
+        self,
+        replica: Replica,
+        config: C,
+        sampling: Sampling,
+        source: RolloutSource,
+        agent: Agent | None = None,
     ) -> None:
         self.replica, self.config, self.source = replica, config, source
-        self._sampling, self._loaded = sampling, (-1, -1)
+        self._sampling, self._loaded, self._agent = sampling, (-1, -1), agent
         self._staged = cache(self._stage)
+        self._measured = cache(
+            lambda x: stage(partial(self._measure, x), replica.trainable, compiled=replica.compiled)
+        )
 
     def sample(
         self, prompts: Sequence[TokenizedPrompt], batch: Batch, *, greedy: bool = False
     ) -> list[Episode]:
         """An episode for each prompt, from the rollout source."""
         context, version = batch.context, batch.context["trainer_state"].global_step
-        if greedy:
+        if self._agent is not None:
+            self._agent.begin(context.get("round"))
+        elif greedy:
             tokens = self._greedy([x.token_ids for x in prompts], self._sampling.max_new_tokens)
             return as_episodes(prompts, Completions(tokens), self._sampling, version)
         due = context["loads"], context["batch_step"] // self.source.steps_per_load
         if due != self._loaded:
             self.source.load_weights(self.replica.model, version)
             self._loaded = due
-        self.source.submit(prompts, self._sampling)
+        sampling = self._sampling._replace(temperature=0.0) if greedy else self._sampling
+        self.source.submit(prompts, sampling)
         return self.source.collect()
 
     def generate(
@@ -112,27 +124,45 @@ class LanguageRole(Generic[C]):
         pieces: Sequence[Sequence[int]],
         tables: Mapping[str, HostArray],
         numbers: Mapping[str, float],
-        learning_rate: float,
+        learning_rate: float | None,
+        beside: Callable[[Packed], Arrays] | None = None,
     ) -> dict[str, float]:
         """One optimiser step on the summed gradients of as many micro-batches as it takes.
 
-        Every rank is given the rows in `pieces` whole. No micro-batch spans two pieces.
+        Every rank is given the rows in `pieces` whole. No micro-batch spans two pieces. `beside`
+        gives a micro-batch more tables. Without a `learning_rate`, the objective is only measured.
         """
         to_numpy, ranks = self.replica.runtime.engine.to_numpy, self.replica.runtime.ranks
         scalars = {name: np.array(number, np.float32) for name, number in numbers.items()}
+        run = (self._measured if learning_rate is None else self._staged)(objective)
         shares = [
-            self._staged(objective)(packed, cut, scalars)
+            run(packed, cut if beside is None else cut | beside(packed), scalars)
             for rows in pieces
             for _, packed, cut in self.replica.micro_batches(
                 sequences, sequences.share(rows, ranks), tables
             )
         ]
-        norm = float(to_numpy(self._staged(None)(np.array(learning_rate, np.float32))))
+        stepped = {}
+        if learning_rate is not None:
+            norm = self._staged(None)(np.array(learning_rate, np.float32))
+            stepped["grad_norm"] = float(to_numpy(norm))
         own = [(name, float(to_numpy(x))) for share in shares for name, x in share.items()]
         totals = defaultdict(float, loss=0.0)
         for name, value in (entry for of_rank in ranks.gather(own) for entry in of_rank):
             totals[name] += value
-        return {**totals, "grad_norm": norm}
+        return {**totals, **stepped}
+
+    def play(
+        self, prompts: Sequence[TokenizedPrompt], max_new_tokens: int, greedy: bool
+    ) -> list[Episode]:
+        """Episodes outside any graph, from the model itself, with the ranks sharing the work."""
+        ranks, source = self.replica.runtime.ranks, ModelSource(self.replica, self._agent)
+        sampling = self._sampling._replace(max_new_tokens=max_new_tokens)
+        if self._agent is not None:
+            self._agent.begin(object())
+        if own := prompts[ranks.share([1] * len(prompts))]:
+            source.submit(own, sampling._replace(temperature=0.0) if greedy else sampling)
+        return [x for part in ranks.each(lambda: source.collect() if own else []) for x in part]
 
     def complete(self, prompts: Sequence[Tokens], max_new_tokens: int) -> list[list[int]]:
         """Greedily, with the ranks sharing the work."""
@@ -147,7 +177,7 @@ class LanguageRole(Generic[C]):
     def set_weights(self, weights: Mapping[str, HostArray]) -> None:
         stored_names.set_weights(self.replica.trainable, weights)
 
-    def state(self, trains: bool) -> State:
+    def state(self, trains: bool = True) -> State:
         adam = stored_names.moments(self._with_optimizer()) if trains else {}
         return nested({"weights": self.weights(), "adam": adam})
 
@@ -159,10 +189,19 @@ class LanguageRole(Generic[C]):
     def module(self) -> Module:
         return self.replica.model
 
-    def export(self, folder: Path) -> None:
-        if not isinstance(self.replica.model, Exportable):
-            raise ModelError("your own model has no export(folder); save it with its framework")
-        self.replica.model.export(folder)
+    def export(
+        self, folder: Path, dtype: str = "float32", more: Mapping[str, HostArray] | None = None
+    ) -> None:
+        model = self.replica.model
+        if isinstance(model, ExportsAs):
+            model.export_as(folder, dtype, more or {})
+        elif isinstance(model, Exportable) and dtype == "float32" and not more:
+            model.export(folder)
+        else:
+            needed = (
+                "export_as(folder, dtype, more)" if more or dtype != "float32" else "export(folder)"
+            )
+            raise ModelError(f"your own model has no {needed}; save it with its framework")
 
     def offload(self) -> None:
         """In one process, models with adapters share their frozen weights, which must stay."""
@@ -200,6 +239,12 @@ class LanguageRole(Generic[C]):
         loss = own.accumulate(
             lambda modules: objective(outputs(modules), packed.mask, tables, numbers)
         )
+        return {"loss": loss.value, **loss.metrics}
+
+    def _measure(
+        self, objective: Objective, own: Trainable, packed: Packed, tables: Arrays, numbers: Arrays
+    ) -> Arrays:
+        loss = objective(self.replica.outputs(own.modules, packed), packed.mask, tables, numbers)
         return {"loss": loss.value, **loss.metrics}
 
     def _greedy(self, prompts: Sequence[Tokens], max_new_tokens: int) -> list[list[int]]:

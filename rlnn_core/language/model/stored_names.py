@@ -8,6 +8,8 @@ from rlnn_core.runtime.trainable import ByModule, Moments, Trainable
 from rlnn_core.storage.state import nested, part_of
 
 MODEL, VALUE_HEAD = "model", "value_head"
+SCORE_HEAD = f"{VALUE_HEAD}.weight"
+"""A reward model's."""
 
 
 def weights(trainable: Trainable) -> dict[str, HostArray]:

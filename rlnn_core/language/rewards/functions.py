@@ -13,6 +13,7 @@ import numpy as np
 from rlnn_core.errors import DataError, RewardError, suggestion
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.data.tables import plain_name
+from rlnn_core.language.episodes import Outcome
 from rlnn_core.language.rewards import event_loop
 from rlnn_core.language.rewards.logged import Logged
 
@@ -21,7 +22,7 @@ RewardFunction: TypeAlias = Callable[..., Any]
 
 _ALWAYS_GIVEN = (
     *("prompts", "completions", "completion_ids"),
-    *("trainer_state", "log_metric", "log_extra"),
+    *("trainer_state", "log_metric", "log_extra", "environments"),
 )
 _log = logging.getLogger("rlnn")
 
@@ -32,6 +33,9 @@ class Sample(NamedTuple):
     token_ids: list[int]
     opening: str = ""
     """The start of the turn, which the template or the prompt wrote for the model."""
+    messages: Sequence[Mapping[str, object]] = ()
+    """With tools or an environment, every turn. `text` is then the model's last."""
+    outcome: Outcome | None = None
 
 
 class TrainerState(NamedTuple):
@@ -116,6 +120,8 @@ class OwnReward:
             "completion_ids": [each.token_ids for each in samples],
             "trainer_state": state,
         }
+        if outcomes := [x.outcome for x in samples if x.outcome]:
+            offered["environments"] = [x.environment.value for x in outcomes]
         offered = {"log_metric": logged.log_metric, "log_extra": logged.log_extra, **offered}
         wanted = self._wanted
         named = {
@@ -161,7 +167,9 @@ def _parameters(function: RewardFunction) -> list[inspect.Parameter]:
         return []
 
 
-def _in_prompts_form(sample: Sample) -> str | list[dict[str, str]]:
+def _in_prompts_form(sample: Sample) -> str | Sequence[Mapping[str, object]]:
+    if sample.messages:
+        return list(sample.messages)
     is_chat = isinstance(sample.example.prompt, list)
     return [{"role": "assistant", "content": sample.text}] if is_chat else sample.text
 

@@ -13,6 +13,8 @@ class Logged:
     def __init__(self) -> None:
         self._metrics: dict[str, list[float]] = {}
         self._extras: dict[str, list[object]] = {}
+        self.parts: list[dict[str, float]] = []
+        """Each reward's own score, for each sample."""
 
     def log_metric(self, name: str, value: SupportsFloat) -> None:
         self._metrics.setdefault(str(name), []).append(float(value))

@@ -4,28 +4,27 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
-from rlnn_core.config.language import LanguageConfig, LoRAConfig
+from rlnn_core.config.language import LanguageConfig
 from rlnn_core.errors import ModelError
 from rlnn_core.language.cutting import shortened
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.episodes import Episode
 from rlnn_core.language.model import packing
-from rlnn_core.language.model.folder import find_model, longest_sequence, read_config
+from rlnn_core.language.model.folder import longest_sequence, padding_id
+from rlnn_core.language.model.loading import load_frozen
+from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.tokenizer import HubTokenizer, reply_text
 from rlnn_core.language.prompts import opening_of
-from rlnn_core.language.protocols import LoadOptions, Tokenizer, has_static_cache
+from rlnn_core.language.protocols import Tokenizer, has_static_cache
 from rlnn_core.language.rewards.functions import Sample, TrainerState
 from rlnn_core.language.rewards.logged import Logged
 from rlnn_core.language.rewards.weighted import Rewards, Scored
 from rlnn_core.runtime.contract import Module, Runtime
-from rlnn_core.storage.tensors import mapped
 
-_SCORE = "score.weight"
 _log = logging.getLogger("rlnn")
 
 
@@ -36,11 +35,16 @@ class RewardScorer:
         self._rewards, self._tokenizer = rewards, tokenizer
         self._logged = Logged()
         if config.reward_model:
-            rewards.model = RewardModel(runtime, config)
+            rewards.model = Classifier(runtime, config)
 
     def score(self, episodes: Sequence[Episode], state: TrainerState) -> Scored:
-        examples, replies = [x.prompt.example for x in episodes], [x.token_ids for x in episodes]
-        return self._rewards(self._samples(examples, replies), state, self._logged)
+        scored = self._rewards(self._of_episodes(episodes), state, self._logged)
+        self._logged.parts += scored.parts_by_row()
+        return scored
+
+    def judge(self, episodes: Sequence[Episode], state: TrainerState) -> HostArray:
+        """Whether each answer is right, or without a judge its reward."""
+        return self._rewards.judged(self._of_episodes(episodes), state)
 
     def take_logged(self) -> Logged:
         """What the rewards have logged in training since this was last called."""
@@ -51,6 +55,17 @@ class RewardScorer:
         self, examples: Sequence[Example], replies: Sequence[packing.Tokens], state: TrainerState
     ) -> float:
         return self._rewards.accuracy(self._samples(examples, replies), state)
+
+    def _of_episodes(self, episodes: Sequence[Episode]) -> list[Sample]:
+        """The text of an episode of several turns is that of the model's last."""
+        examples, replies = [x.prompt.example for x in episodes], [x.token_ids for x in episodes]
+        samples = self._samples(examples, replies)
+        for row, episode in enumerate(episodes):
+            if outcome := getattr(episode, "outcome", None):
+                samples[row] = samples[row]._replace(
+                    text=outcome.last_text, messages=episode.messages, outcome=outcome
+                )
+        return samples
 
     def _samples(
         self, examples: Sequence[Example], replies: Sequence[packing.Tokens]
@@ -63,28 +78,26 @@ class RewardScorer:
         ]
 
 
-class RewardModel:
+class Classifier:
     """A Hugging Face sequence classifier with one label, read at the last token that is not PAD."""
 
     def __init__(self, runtime: Runtime, config: LanguageConfig) -> None:
-        folder = find_model(str(config.reward_model), setting="reward_model")
-        self._runtime, self._weight = runtime, _score_weight(folder)
-        self._tokenizer = HubTokenizer(folder, replace(config, use_chat_template=True))
-        stored = read_config(folder)
-        self._limit = longest_sequence(stored) or 2**31
-        self._pad = (stored.get("text_config") or stored).get("pad_token_id")
-        self._has_warned = False
-        on_cpu = runtime.device.startswith("cpu")
-        bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
-        self._budget = config.micro_batch_tokens
-        model = runtime.engine.language_model(
-            folder, LoadOptions(LoRAConfig(), bfloat16, True), runtime.device
-        )
+        origin = Origin.find(str(config.reward_model), setting="reward_model")
+        if (head := origin.score()) is None:
+            raise ModelError(
+                f"reward_model {origin.adapter_folder or origin.folder} is not a sequence "
+                "classifier with one label and no bias"
+            )
+        self._runtime, self._weight = runtime, head[0]
+        own = replace(config, use_chat_template=True, chat_template=None)
+        self._tokenizer = HubTokenizer(origin.tokenizer_folder, own)
+        self._limit = longest_sequence(origin.config) or 2**31
+        self._pad = padding_id(origin.config)
+        self._has_warned, self._budget = False, config.micro_batch_tokens
+        model = load_frozen(runtime, origin, config, headless=True)
         compiled = runtime.compiles and has_static_cache(model)
         self._shapes = packing.Shapes(compiled, self._limit, 1)
-        self._last_hidden = runtime.stage(
-            self._run, runtime.adopt(model, "reward_model"), compiled=compiled
-        )
+        self._last_hidden = runtime.stage(self._run, model, compiled=compiled)
 
     def __call__(self, samples: Sequence[Sample]) -> list[float]:
         whole = [self._tokens(sample) for sample in samples]
@@ -101,7 +114,9 @@ class RewardModel:
     def _tokens(self, sample: Sample) -> list[int]:
         example = sample.example
         encode = partial(
-            self._tokenizer.encode_with_reply, reply=sample.text, **example.template_arguments
+            self._tokenizer.encode_with_reply,
+            reply=sample.messages if len(sample.messages) > 1 else sample.text,
+            **example.template_arguments,
         )
         try:
             ids = encode(example.prompt)
@@ -113,10 +128,7 @@ class RewardModel:
             self._has_warned = True
             span = self._tokenizer.users_text(example.prompt)
             ids = shortened(example.prompt, encode, self._limit, span) or ids[-self._limit :]
-        # No token sees a later one, so to drop those after it is to read the one before them.
-        while len(ids) > 1 and ids[-1] == self._pad:
-            ids.pop()
-        return ids
+        return without_padding(ids, self._pad)
 
     def _run(self, model: Module, packed: packing.Packed) -> Array:
         engine = self._runtime.engine
@@ -124,13 +136,9 @@ class RewardModel:
         return engine.xp.astype(last, engine.xp.float32)
 
 
-def _score_weight(folder: Path) -> HostArray:
-    for path in folder.glob("model*.safetensors"):
-        _, stored = mapped(path, ModelError)
-        if _SCORE in stored and len(weight := stored[_SCORE]) == 1 and "score.bias" not in stored:
-            # NumPy has no bfloat16, which is the top half of a float32.
-            wide = (weight.astype("<u4") << 16).view("<f4") if weight.dtype == np.uint16 else weight
-            return np.array(wide[0], np.float32)
-    raise ModelError(
-        f"reward_model {folder} is not a sequence classifier with one label and no bias"
-    )
+def without_padding(ids: Sequence[int], pad: int | None) -> list[int]:
+    """No token sees a later one, so to drop those at the end is to read the one before them."""
+    kept = list(ids)
+    while len(kept) > 1 and kept[-1] == pad:
+        kept.pop()
+    return kept

@@ -44,11 +44,18 @@ class Scored(NamedTuple):
     def metrics(self) -> dict[str, float | None]:
         scored = self.totals[~np.isnan(self.totals)]
         parts = {
-            f"rewards/{name}": _mean(x) for name, x in self.parts.items() if len(self.parts) > 1
+            f"rewards/{name}": mean_scored(x)
+            for name, x in self.parts.items()
+            if len(self.parts) > 1
         }
         spread = float(scored.std()) if scored.size else None
         unscored = len(self.totals) - len(scored)
-        return {"reward_mean": _mean(scored), "reward_std": spread, "unscored": unscored, **parts}
+        return {
+            "reward_mean": mean_scored(scored),
+            "reward_std": spread,
+            "unscored": unscored,
+            **parts,
+        }
 
 
 class Rewards:
@@ -59,6 +66,8 @@ class Rewards:
         config: LanguageConfig,
         examples: Sequence[Example],
         given: Sequence[RewardFunction | str] | None = None,
+        *,
+        of_environment: bool = False,
     ) -> None:
         single = callable(given) or isinstance(given, str)
         chosen: Any = [given] if single else given or config.rewards
@@ -67,7 +76,8 @@ class Rewards:
         """Set by whoever loads the `reward_model`."""
         self.judge: str | None = None
         """The reward that says whether an answer is right, if any does."""
-        self.automatic = None if chosen or config.reward_model else suited_to(examples)
+        is_set = chosen or config.reward_model or of_environment
+        self.automatic = None if is_set else suited_to(examples)
         """The reward that the answers called for, if none was set."""
         for each in [self.automatic] if self.automatic else chosen:
             if each == "format":
@@ -88,6 +98,9 @@ class Rewards:
             raise ConfigError(
                 f"reward_weights has {len(self._weights)} numbers for the rewards {self.names}"
             )
+        if of_environment:
+            self._add("environment", _of_environment)
+            self._weights = self._weights and (*self._weights, 1.0)
 
     @property
     def names(self) -> list[str]:
@@ -103,9 +116,12 @@ class Rewards:
 
     def accuracy(self, samples: Sequence[Sample], state: TrainerState) -> float:
         """The share that the judge finds right, or without one the mean reward."""
+        return mean_scored(self.judged(samples, state)) or 0.0
+
+    def judged(self, samples: Sequence[Sample], state: TrainerState) -> HostArray:
         if self.judge is None:
-            return _mean(self(samples, state).totals) or 0.0
-        return _mean(self._parts([self.judge], samples, state, Logged())[self.judge]) or 0.0
+            return self(samples, state).totals
+        return self._parts([self.judge], samples, state, Logged())[self.judge]
 
     def _parts(
         self, names: Sequence[str], samples: Sequence[Sample], state: TrainerState, logged: Logged
@@ -132,6 +148,11 @@ class Rewards:
             name = f"{name}_{len(self._scorers)}"
         self._scorers[name] = scorer
         return name
+
+
+def _of_environment(samples: Sequence[Sample]) -> list[float]:
+    rewards = (None if x.outcome is None else x.outcome.reward for x in samples)
+    return [np.nan if reward is None else reward for reward in rewards]
 
 
 def _matching(pattern: str) -> _Scorer:
@@ -164,7 +185,7 @@ def _comparing(name: str, examples: Sequence[Example]) -> _Scorer:
     return lambda samples: list(map(is_right, samples))
 
 
-def _mean(scores: HostArray) -> float | None:
+def mean_scored(scores: HostArray) -> float | None:
     scored = scores[~np.isnan(scores)]
     return float(scored.mean()) if scored.size else None
 

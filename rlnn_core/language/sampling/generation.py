@@ -15,6 +15,7 @@ from rlnn_core.language.protocols import (
     Completions,
     HasLogits,
     LanguageModel,
+    Retracts,
     Sampling,
     has_static_cache,
 )
@@ -58,11 +59,7 @@ def sample_completions(
     live = np.arange(drawn[0].shape[0]) < len(prompts)
     rows = np.where(live, np.arange(len(live)), 0)
     for position in range(1, sampling.max_new_tokens + 1):
-        tokens, scores = map(engine.to_numpy, drawn)
-        if (tokens[live] < 0).any():
-            raise DivergedError(
-                "training diverged: the model's logits are not finite; lower the learning rate"
-            )
+        tokens, scores = on_host(engine, drawn, live)
         for row, token, score in zip(rows[live], tokens[live], scores[live], strict=True):
             token_ids[row].append(int(token))
             log_probs[row].append(float(score))
@@ -75,6 +72,15 @@ def sample_completions(
         following = tokens.astype(np.int32)[:, None]
         drawn, state = decoder.advance(following, state, sampling, uniform[rows, position])
     return token_ids, log_probs
+
+
+def on_host(engine: BaseEngine, drawn: Drawn, live: HostArray) -> tuple[HostArray, HostArray]:
+    tokens, scores = map(engine.to_numpy, drawn)
+    if (tokens[live] < 0).any():
+        raise DivergedError(
+            "training diverged: the model's logits are not finite; lower the learning rate"
+        )
+    return tokens, scores
 
 
 def draw(logits: Array, sampling: Sampling, uniform: Array) -> Drawn:
@@ -94,7 +100,8 @@ class Generator:
     def __init__(
         self, runtime: Runtime, model: Module, batch_size: int, longest_prompt: int
     ) -> None:
-        self._runtime, self._batch_size = runtime, batch_size
+        self._runtime, self._model, self.engine = runtime, model, runtime.engine
+        self.batch_size = batch_size
         compiled = runtime.compiles and has_static_cache(model)
         self._shapes = Shapes(compiled, longest_prompt, 1)
         self._has_logits = isinstance(model, HasLogits)
@@ -109,8 +116,8 @@ class Generator:
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
     ) -> Completions:
         token_ids, log_probs = [], []
-        for start in range(0, len(prompts), self._batch_size):
-            part, engine = slice(start, start + self._batch_size), self._runtime.engine
+        for start in range(0, len(prompts), self.batch_size):
+            part, engine = slice(start, start + self.batch_size), self._runtime.engine
             tokens, scores = sample_completions(
                 engine, self, prompts[part], sampling, uniform[part]
             )
@@ -132,6 +139,25 @@ class Generator:
         drawn, state = self._staged(self._extend, sampling)(token_ids, state, uniform)
         return drawn, state
 
+    def can_retract(self, prompt: int, room: int) -> bool:
+        model, slots = self._model, self._shapes.prompt_width(prompt) + room
+        return isinstance(model, Retracts) and model.can_retract(slots)
+
+    def resume(
+        self,
+        token_ids: HostArray,
+        lengths: HostArray,
+        idle: HostArray,
+        state: object,
+        sampling: Sampling,
+        uniform: HostArray,
+    ) -> tuple[Drawn, object]:
+        """Take back each row's last `idle` tokens, and read on through its `lengths` new ones."""
+        drawn, state = self._staged(self._read_on, sampling)(
+            token_ids, lengths, idle, state, uniform
+        )
+        return drawn, state
+
     def shrink(self, state: object, live: HostArray) -> tuple[object, HostArray] | None:
         kept = self._shapes.with_padding_rows(np.flatnonzero(live).tolist())
         return (self._staged(self._select)(state, kept), kept) if len(kept) < len(live) else None
@@ -148,6 +174,21 @@ class Generator:
     ) -> tuple[Drawn, object]:
         hidden, state = model.extend(self._runtime.split(ids), state)
         return draw(self._logits(model, hidden[:, 0]), sampling, uniform), state
+
+    def _read_on(
+        self,
+        sampling: Sampling,
+        model: Module,
+        ids: Array,
+        lengths: Array,
+        idle: Array,
+        state: object,
+        uniform: Array,
+    ) -> tuple[Drawn, object]:
+        hidden, state = model.extend(self._runtime.split(ids), model.retract(state, idle))
+        rows = self.engine.as_index(self.engine.arange(ids.shape[0], ids))
+        logits = self._logits(model, hidden[rows, self.engine.as_index(lengths) - 1])
+        return draw(logits, sampling, uniform), model.retract(state, ids.shape[1] - lengths)
 
     def _select(self, model: LanguageModel, state: object, rows: Array) -> object:
         return model.select(state, self._runtime.engine.as_index(rows))

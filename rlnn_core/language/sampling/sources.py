@@ -1,17 +1,21 @@
 """Rollout sources: the model itself, a 4-bit copy of it, or a user's `Sampler`."""
 
 import logging
+import math
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.errors import ModelError
+from rlnn_core.language.agents.agent import Agent
 from rlnn_core.language.episodes import Episode, TokenizedPrompt
 from rlnn_core.language.model.forward import Replica
 from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.protocols import Completions, Quantizable, Sampler, Sampling
+from rlnn_core.language.sampling.turns import Speech, play, play_by_turns
 from rlnn_core.runtime.contract import Module
 
 _log = logging.getLogger("rlnn")
@@ -37,8 +41,9 @@ class ModelSource:
 
     steps_per_load = 1
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica, self._version = replica, 0
+    def __init__(self, replica: Replica, agent: Agent | None = None) -> None:
+        self._replica, self._agent, self._version = replica, agent, 0
+        self._sampled_from = replica
         self._submitted: list[tuple[Sequence[TokenizedPrompt], Sampling]] = []
 
     def load_weights(self, model: Module, version: int) -> None:
@@ -49,40 +54,53 @@ class ModelSource:
 
     def collect(self) -> list[Episode]:
         prompts, sampling = self._submitted.pop(0)
+        if self._agent is not None:
+            speeches = self._agent.open(prompts, sampling)
+            differs = self._play(speeches, sampling)
+            return [x.episode(self._version, with_log_probs=differs) for x in speeches]
         uniform = np.stack([prompt.uniform for prompt in prompts])
         completions = self._complete([prompt.token_ids for prompt in prompts], sampling, uniform)
-        return as_episodes(prompts, completions, sampling, self._version)
+        return as_episodes(prompts, completions, sampling, self._version, differs=self._differs)
+
+    @property
+    def _differs(self) -> bool:
+        """Whether the sampler's log-probs may not be the model's."""
+        return self._sampled_from is not self._replica
 
     def _complete(
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
     ) -> Completions:
-        return Completions(self._replica.generate(prompts, sampling, uniform).token_ids)
+        return self._sampled_from.generate(prompts, sampling, uniform)
+
+    def _play(self, speeches: Sequence[Speech], sampling: Sampling) -> bool:
+        generator = self._sampled_from.generate
+        for start in range(0, len(speeches), generator.batch_size):
+            play(generator, speeches[start : start + generator.batch_size], sampling)
+        return self._differs
 
 
 class QuantizedSource(ModelSource):
     """Samples from a 4-bit copy, which is quicker to run and slow to make."""
 
     steps_per_load = 10
-    _copy: Replica | None = None
 
     def load_weights(self, model: Module, version: int) -> None:
         copy, own = lighter(model), self._replica
-        self._copy = None if copy is model else Replica(own.runtime, copy, own.config)
+        self._sampled_from = own if copy is model else Replica(own.runtime, copy, own.config)
         self._version = version
-
-    def _complete(
-        self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
-    ) -> Completions:
-        complete = super()._complete if self._copy is None else self._copy.generate
-        return complete(prompts, sampling, uniform)
 
 
 class SamplerSource(ModelSource):
     """Adapts a user's `Sampler`, which is handed the model that trains."""
 
-    def __init__(self, replica: Replica, sampler: Sampler) -> None:
-        super().__init__(replica)
+    _differs = True
+
+    def __init__(self, replica: Replica, agent: Agent | None, sampler: Sampler) -> None:
+        super().__init__(replica, agent)
         self._sampler = sampler
+
+    def _play(self, speeches: Sequence[Speech], sampling: Sampling) -> bool:
+        return play_by_turns(self._complete, speeches, sampling)
 
     def _complete(
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
@@ -92,17 +110,24 @@ class SamplerSource(ModelSource):
         return _checked(given, len(prompts), model.head()[0].shape[0])
 
 
-def source_for(replica: Replica, sampler: Sampler | None, quantize: bool) -> RolloutSource:
+def source_for(
+    replica: Replica, sampler: Sampler | None, quantize: bool, agent: Agent | None
+) -> RolloutSource:
     if quantize and not (quantize := isinstance(replica.model, Quantizable)):
         name = replica.runtime.engine.name
         _log.warning("quantize_for_rollouts does not apply to this model on %s", name)
     if sampler is not None:
-        return SamplerSource(replica, sampler)
-    return QuantizedSource(replica) if quantize else ModelSource(replica)
+        return SamplerSource(replica, agent, sampler)
+    return (QuantizedSource if quantize else ModelSource)(replica, agent)
 
 
 def as_episodes(
-    prompts: Sequence[TokenizedPrompt], completions: Completions, sampling: Sampling, version: int
+    prompts: Sequence[TokenizedPrompt],
+    completions: Completions,
+    sampling: Sampling,
+    version: int,
+    *,
+    differs: bool = True,
 ) -> list[Episode]:
     """Of one completion each, all of whose tokens count."""
     token_ids, log_probs = completions
@@ -110,9 +135,10 @@ def as_episodes(
         Episode(
             prompt,
             tokens,
-            sampler_log_probs=log_probs[row] if log_probs else None,
+            sampler_log_probs=log_probs[row] if log_probs and differs else None,
             policy_version=version,
             finish_reason="stop" if tokens[-1] in sampling.stop_ids else "length",
+            mean_log_prob=fmean(log_probs[row]) if log_probs else math.nan,
         )
         for row, (prompt, tokens) in enumerate(zip(prompts, token_ids, strict=True))
     ]
