@@ -57,8 +57,11 @@ def test_every_layout_gives_the_same_tokens(row, chat):
     assert trained("SFT", chat, row) == ["^user q$ ^assistant [a$]"]
 
 
-def test_only_the_assistants_turns_count(chat):
-    (row,) = trained("SFT", chat, {"messages": WITH_A_TOOL, "tools": TOOLS, "system": "Be brief."})
+def test_only_the_assistants_turns_count(chat, caplog):
+    (row,) = trained(
+        "SFT", chat, {"messages": WITH_A_TOOL, "tools": json.dumps(TOOLS), "system": "Be brief."}
+    )
+    assert "tools" not in caplog.text
     assert row.startswith("^system Be brief.  You have these tools:")
     call = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
     assert row.endswith(f"^user q$ ^assistant [{call}$] ^tool secret$ ^assistant [a$]")

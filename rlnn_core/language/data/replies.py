@@ -113,6 +113,9 @@ class _Rows:
     ) -> None:
         self._table, self.names = table, tuple[str, ...]()
         self._system = next((x for x in SYSTEM_COLUMNS if x in table.spellings), None)
+        for row in table.rows():
+            for name in row.fields.keys() & TEMPLATE_COLUMNS:
+                row.fields[name] = messages.template_value(self._cell(row, name), row.place, name)
         if prompt_column or not optional or table.spellings.keys() & set(PROMPT_COLUMNS):
             self.names = columns.choose(table, prompt_column, None).prompt
             self._prompts = Prompts(table, Columns(self.names, reply))
@@ -150,14 +153,9 @@ class _Rows:
         self, row: Row, prompt: Prompt, replies: Sequence[Prompt], *, plain: bool = False
     ) -> Example:
         """Its answer is a digest of the replies, so that a change in them is noticed."""
-        fields = row.fields | {
-            name: messages.template_value(self._cell(row, name), row.place, name)
-            for name in TEMPLATE_COLUMNS
-            if name in row.fields
-        }
         digest = hashlib.sha256(json.dumps(replies, default=str).encode()).hexdigest()[:16]
-        key = key_of(prompt, fields) if prompt else digest
-        own = Example(prompt, digest, fields, row.place, self._table.spellings, key)
+        key = key_of(prompt, row.fields) if prompt else digest
+        own = Example(prompt, digest, row.fields, row.place, self._table.spellings, key)
         return own._replace(replies=tuple(replies), is_plain=plain)
 
     def _cell(self, row: Row, name: str) -> object:
