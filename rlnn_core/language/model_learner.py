@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from rlnn_core.arguments import checks
 from rlnn_core.arrays import HostArray
@@ -16,7 +15,7 @@ from rlnn_core.config.language import LanguageConfig, as_language_config
 from rlnn_core.config.model_training import ModelTrainingConfig
 from rlnn_core.config.run import RUN_SETTINGS
 from rlnn_core.config.sources import merge
-from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, CheckpointError
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, CheckpointError, require_extra
 from rlnn_core.language import provenance
 from rlnn_core.language.data.examples import Example, Prompt, read_examples
 from rlnn_core.language.data.schedule import Plan
@@ -96,6 +95,9 @@ class ModelLearner(Learner[C], Generic[C, T]):
 
         `progress` shows a bar. By default there is one in a terminal or a notebook.
         """
+        require_extra("train", "tqdm")
+        from tqdm.auto import tqdm
+
         self._asked_total = None if steps is None else checks.whole_number("steps", steps)
         hidden = None if progress is None else not checks.switch("progress", progress)
         hidden = True if self._in_a_run or self.runtime.ranks.rank else hidden
