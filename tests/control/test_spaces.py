@@ -14,6 +14,7 @@ from toy_envs import Bandit, BrightSide
 
 import rlnn_torch
 from rlnn_core import ConfigError, EnvError
+from rlnn_core.control.envs.actions import ActionDecoder
 from rlnn_core.control.envs.observations import ObservationEncoder
 
 each_learner = pytest.mark.parametrize("name", CONFIGS)
@@ -173,3 +174,8 @@ def test_a_released_checkpoint_keeps_its_networks_and_its_images(name, shape, tm
         sums = {x: getattr(batch, x).sum(dtype=float) for x in expected.keys() - {"loss"}}
         assert {**sums, "loss": agent.update(batch)["loss"]} == pytest.approx(expected, rel=1e-5)
         assert any("kernel" in key for key in agent.learn(30).weights()) == (name == "colour")
+
+
+def test_whole_actions_are_rounded_as_numpy_rounds():
+    actions = np.arange(-16, 17)[:, None] / 16
+    assert np.array_equal(ActionDecoder(Box(-4, 4, (1,), int))(actions), np.round(4 * actions))

@@ -69,7 +69,7 @@ class ActionDecoder:
         centre, half_range, low, high = constants
         stretched = centre + half_range * shaped
         if self._rounds:
-            stretched = xp.round(stretched)
+            stretched = _nearest(xp, stretched)
         return xp.minimum(xp.maximum(stretched, low), high)
 
     def masks(self, given: Any, source: str) -> HostArray:
@@ -91,3 +91,9 @@ class ActionDecoder:
         """For each of the masks, whether it leaves some part of the action no choice."""
         starts = [0, *accumulate(self.choices[:-1])]
         return np.asarray(~np.logical_or.reduceat(masks, starts, axis=-1).all(axis=-1))
+
+
+def _nearest(xp: Any, x: Array) -> Array:
+    """Halves go to the even number. A backend's namespace need not have `round`."""
+    down = xp.ceil(x - 0.5)
+    return xp.where(x - down == 0.5, 2 * xp.ceil(down / 2), down)
