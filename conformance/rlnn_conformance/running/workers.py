@@ -1,5 +1,6 @@
 """Running a backend's checks in other processes, with each result sent back as it comes."""
 
+import gc
 import math
 import multiprocessing
 import os
@@ -19,6 +20,8 @@ from rlnn_core import ArgumentValueError
 # Neighbouring checks run the same operations, which each worker must compile for itself.
 _CHECKS_PER_TASK = 80
 _POLL_SECONDS = 0.2
+# A compiler's caches hold millions of objects, which each full collection would walk.
+_RARE_COLLECTIONS = (50_000, 20, 100)
 
 _outbox: Any = None
 """In a worker, the queue that its results go to."""
@@ -73,6 +76,7 @@ def in_workers(
 def _start_worker(outbox: Any) -> None:
     global _outbox
     _outbox = outbox
+    gc.set_threshold(*_RARE_COLLECTIONS)
     outbox.cancel_join_thread()  # Or it could not exit once the parent has stopped reading.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
