@@ -7,7 +7,9 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 # What the compilers and mypy keep between runs. Name an empty folder for a cold run.
 export RLNN_TEST_CACHE ?= .cache
 
-.PHONY: run test quick-tests test-all test-verl test-installs test-lowest test-gpu lint bench audit
+export LLAMA_SERVER ?= $(abspath $(VENV))/llama/bin/llama-server
+
+.PHONY: bench-llama-cpp run test quick-tests test-all test-verl test-llama-cpp test-vllm-schema test-installs test-lowest test-gpu lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
@@ -25,6 +27,19 @@ test-all: lint $(VENV)/.slow
 # verl pins other versions of transformers and tensordict, so it has its own environment.
 test-verl: $(VENV)-verl/.ready
 	$(VENV)-verl/bin/pytest --quiet --noconftest tests/apart/test_verl.py
+
+# Where a network namespace can be made, the server has nothing but loopback.
+test-llama-cpp: $(VENV)/.dev $(LLAMA_SERVER)
+	PYTHONPATH=tests/apart:tests/support $(BIN)/python tests/support/isolated.py \
+		$(BIN)/pytest --quiet --noconftest tests/apart/test_llama_cpp.py
+
+bench-llama-cpp: $(VENV)/.dev $(LLAMA_SERVER)
+	$(BIN)/python tests/apart/llama_server.py $(BIN)/python benchmarks/addition.py torch --set
+	$(BIN)/python tests/apart/llama_server.py $(BIN)/python benchmarks/addition.py torch --set max_staleness=2
+
+test-vllm-schema: $(VENV)/vllm/.ready
+	VLLM_NO_USAGE_STATS=1 PYTHONPATH=$(VENV)/vllm:tests/support $(BIN)/python tests/support/isolated.py \
+		$(BIN)/pytest --quiet --noconftest tests/apart/test_vllm_schema.py
 
 test-installs:
 	$(PYTHON) tests/apart/installs.py
@@ -96,6 +111,16 @@ $(VENV)/.slow: tests/requirements.txt $(VENV)/.dev
 	@echo "Installing the simulators, trackers and exporters that the slow tests use"
 	$(PIP) --requirement tests/requirements.txt --editable '.[envpool,gymnax,onnx,trackio,video,wandb]'
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/gymnax-1 gymnax==1.0.1
+	@touch $@
+
+$(LLAMA_SERVER):
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))/llama --channel conda-forge --override-channels 'llama.cpp=9222=cpu*'
+
+# Its kernels need CUDA, and its request classes need only these.
+$(VENV)/vllm/.ready: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) vllm==0.35.0 annotated-doc cachetools \
+		cbor2 cloudpickle distro fastapi jiter msgspec openai openai-harmony prometheus-client \
+		py-cpuinfo pybase64 pyzmq sniffio starlette
 	@touch $@
 
 $(VENV)/.bench: benchmarks/requirements.txt $(VENV)/.dev

@@ -22,6 +22,7 @@ def main():
     parser.add_argument("backends", nargs="*", default=BACKENDS)
     parser.add_argument("--algorithm", choices=["grpo", "token-ppo"], default="grpo")
     parser.add_argument("--tools", action="store_true")
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
     print(f"| Backend | Updates | Before | After | Training, s | Whole command, s |\n{'|---' * 6}|")
     config, reached = EXAMPLES / f"{options.algorithm.replace('-', '_')}_addition.toml", True
@@ -29,7 +30,9 @@ def main():
     for backend in options.backends:
         with TemporaryDirectory() as out:
             start = time.perf_counter()
-            rlnn(backend, "train", options.algorithm, "--config", config, "--out", out)
+            rlnn(
+                backend, "train", options.algorithm, "--config", config, "--out", out, *options.set
+            )
             whole, run = (
                 time.perf_counter() - start,
                 json.loads(Path(out, "summary.json").read_text()),

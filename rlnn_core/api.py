@@ -22,6 +22,7 @@ from rlnn_core.errors import (
     RewardError,
     RlnnError,
     RunFolderError,
+    SamplerError,
     ShapeError,
     TracingError,
     WorkerError,
@@ -51,6 +52,7 @@ from rlnn_core.maths.kl import exact_kl_penalty, reference_kl_penalty
 from rlnn_core.maths.linear_scores import TokenScores, linear_log_probs
 from rlnn_core.maths.metrics import merge_metrics
 from rlnn_core.maths.policy_losses import (
+    decoupled_policy_loss,
     entropy_bonus,
     policy_loss,
     ppo_policy_loss,
@@ -139,6 +141,7 @@ __all__ = [
     "RunFolderError",
     "Sample",
     "Sampler",
+    "SamplerError",
     "SamplerWeights",
     "Sampling",
     "ShapeError",
@@ -165,6 +168,7 @@ __all__ = [
     "combine_rewards",
     "completion_mask",
     "continuous_target_entropy",
+    "decoupled_policy_loss",
     "discrete_sac_actor_loss",
     "discrete_target_entropy",
     "distillation_advantages",

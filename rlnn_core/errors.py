@@ -1,8 +1,13 @@
 """Every error that rlnn raises: an `RlnnError`, and also the built-in a caller would expect."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib.util import find_spec
+
+_OUT_OF_MEMORY = re.compile(
+    r"(?i)out of memory|allocate memory|not enough memory|RESOURCE_EXHAUSTED|malloc\]"
+)
 
 
 class RlnnError(Exception):
@@ -65,6 +70,10 @@ class WorkerError(RlnnError, RuntimeError):
     """A worker process died, or could not be started."""
 
 
+class SamplerError(RlnnError, RuntimeError):
+    """A sampling server does not answer, refuses a request, or does not serve the weights."""
+
+
 class RunFolderError(RlnnError, OSError):
     """A run folder is in use or cannot be read, or a file cannot be written."""
 
@@ -100,3 +109,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     choices = list(known)
     nearest = get_close_matches(name, choices, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Each framework reports it as a `RuntimeError` in its own words."""
+    said = isinstance(error, RuntimeError) and _OUT_OF_MEMORY.search(str(error))
+    return isinstance(error, MemoryError) or bool(said)

@@ -13,10 +13,13 @@ from rlnn_core.arguments.binding import Bound
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.settings import Settings
 from rlnn_core.errors import ArgumentTypeError, CheckpointError, DivergedError
+from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Runtime
+from rlnn_core.runtime.large import Sharded
 from rlnn_core.storage.checkpoint import Checkpoint, open_checkpoint, write_checkpoint
 from rlnn_core.storage.files import Location
-from rlnn_core.storage.state import State, Stateful, nested, part_of, require_layout
+from rlnn_core.storage.pieces import Deferred
+from rlnn_core.storage.state import State, Stateful, nested, part_of, require_layout, state_in_place
 
 C = TypeVar("C", bound=Settings)
 Record: TypeAlias = dict[str, Any]
@@ -107,10 +110,13 @@ class Learner(Bound, ABC, Generic[C]):
         except (TypeError, ValueError) as error:
             raise ArgumentTypeError(f"notes must hold only JSON values: {error}") from None
 
-        def state() -> State:
-            return {k: x for k, x in self._state().items() if replay or not k.startswith(_REPLAY)}
+        def write(ranks: Ranks) -> None:
+            write_checkpoint(path, about, _state_of(self._parts_with(replay)), ranks)
 
-        self.runtime.ranks.first(lambda: write_checkpoint(path, about, state()))
+        if isinstance(self.runtime, Sharded):
+            write(self.runtime.ranks)
+        else:
+            self.runtime.ranks.first(lambda: write(ALONE))
 
     def load(self, path: Location, *, replay: bool = True) -> Notes:
         """Go on from a checkpoint, and return its notes. If it does not fit, nothing changes.
@@ -119,9 +125,7 @@ class Learner(Bound, ABC, Generic[C]):
         """
         checkpoint = self._opened(path)
         replay = replay and not checkpoint.about.get("without_replay")
-        parts = {
-            k: part for k, part in self._parts().items() if replay or not k.startswith(_REPLAY)
-        }
+        parts = self._parts_with(replay)
         settings, usual = self._stored_config(), self._as_stored(self._config_type())
         for name in self._structural:
             # A setting that came after the checkpoint was at its default.
@@ -129,9 +133,11 @@ class Learner(Bound, ABC, Generic[C]):
             ours = settings[name]
             if theirs != ours and (replay or name not in _OF_REPLAY):
                 raise CheckpointError(f"{path} was made with {name}={theirs!r}, and not {ours!r}")
-        stored = checkpoint.state() if replay else checkpoint.state(without=_REPLAY)
-        stored = self._migrated(stored)
-        own = nested({name: part.state() for name, part in parts.items()})
+        own = _state_of(parts)
+        unread = {name for name, x in own.items() if isinstance(x, Deferred)}
+        stored = self._migrated(
+            checkpoint.state(without="\0" if replay else _REPLAY, unread=unread)
+        )
         require_layout(stored, own, path, growing=f"{_REPLAY}.")
         for name, part in parts.items():
             part.restore(part_of(stored, name))
@@ -154,6 +160,9 @@ class Learner(Bound, ABC, Generic[C]):
 
     @abstractmethod
     def _parts(self) -> dict[str, Stateful]: ...
+
+    def _parts_with(self, replay: bool) -> dict[str, Stateful]:
+        return {k: x for k, x in self._parts().items() if replay or not k.startswith(_REPLAY)}
 
     def _state(self) -> State:
         return nested({name: part.state() for name, part in self._parts().items()})
@@ -218,6 +227,10 @@ class Learner(Bound, ABC, Generic[C]):
                     f"training diverged at step {step or self.steps}: {name} is not finite; "
                     "lower learning_rate"
                 )
+
+
+def _state_of(parts: Mapping[str, Stateful]) -> State:
+    return nested({name: state_in_place(part) for name, part in parts.items()})
 
 
 class Counters:

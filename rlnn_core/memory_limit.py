@@ -1,5 +1,6 @@
 """Refusing at once a size that would run the machine out of memory, perhaps hours later."""
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,3 +39,8 @@ def memory_limit() -> int:
         with suppress(OSError, ValueError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def share_gpus() -> None:
+    """Before JAX starts, or it reserves three quarters of a GPU that other processes need."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

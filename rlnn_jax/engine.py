@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 
 from rlnn_core.arguments.value_checks import SWITCH
 from rlnn_core.arrays import Array, HostArray
@@ -17,11 +18,13 @@ from rlnn_core.engine.registry import register_backend
 from rlnn_core.engine.vocabulary_slices import Head
 from rlnn_core.errors import ArgumentValueError, require_extra
 from rlnn_core.language.protocols import LoadOptions, PretrainedModel
+from rlnn_core.memory_limit import share_gpus
 from rlnn_core.runtime.contract import Runtime
 from rlnn_jax import xp as jax_xp
 from rlnn_jax.kernels.custom_call import traced_gae
 from rlnn_jax.kernels.scans import native_reverse_scan
 from rlnn_jax.kernels.vocabulary import linear_scores
+from rlnn_jax.ranks import join_processes
 
 _QUICK_FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
@@ -48,6 +51,8 @@ class JaxEngine(HostKernelEngine):
         return placed
 
     def to_numpy(self, array: jax.Array) -> HostArray:
+        if not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated:
+            array = multihost_utils.process_allgather(array, tiled=True)
         return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
 
     def stop_gradient(self, array: jax.Array) -> jax.Array:
@@ -67,8 +72,7 @@ class JaxEngine(HostKernelEngine):
 
     def tune_for_tiny_arrays(self) -> None:
         """Eager JAX compiles each operation for each shape, and optimising is most of that time."""
-        # Several workers may share one GPU, of which each would otherwise reserve three quarters.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        share_gpus()
         jax.config.update("jax_disable_most_optimizations", True)
         if jax.__version_info__[:2] == (0, 10):  # XLA aborts on a flag that it does not know.
             os.environ["XLA_FLAGS"] = f"{_QUICK_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
@@ -171,10 +175,12 @@ class JaxEngine(HostKernelEngine):
 
 
 def _devices() -> dict[str, jax.Device]:
-    present = list(jax.local_devices())
+    """Numbered within this process, so that a setting means the same in each."""
+    join_processes()
+    kinds = [jax.local_devices()]
     with suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
-        present += jax.local_devices(backend="cpu")
-    return {f"{device.platform}:{device.id}": device for device in present}
+        kinds.append(jax.local_devices(backend="cpu"))
+    return {f"{x.platform}:{index}": x for kind in kinds for index, x in enumerate(kind)}
 
 
 ENGINE = register_backend(JaxEngine())

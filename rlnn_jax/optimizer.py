@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from types import ModuleType
 from typing import TypeVar
@@ -16,7 +17,9 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine.namespace import Namespace
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor, rounding_factor
+from rlnn_core.runtime.large import Slot
 from rlnn_jax.engine import ENGINE
+from rlnn_jax.slots import ArraySlot
 from rlnn_jax.variables import named, placed_like
 
 _MOST_JOINED = 2**15
@@ -31,16 +34,19 @@ class JaxOptimizer(nnx.Module):
         device: jax.Device | jax.sharding.Sharding,
         accumulates: bool,
         rate_factors: Sequence[float] | None,
+        sharded: bool,
     ) -> None:
         self.modules = nnx.List(modules)
         self.settings = settings
         self.factors = tuple(rate_factor(rate_factors, x) for x in named(self.modules, nnx.Param))
         values = self._values()
         alike = len({x.dtype for x in values}) == 1
-        self.joins = alike and sum(x.size for x in values) <= _MOST_JOINED
+        self.joins = alike and not sharded and sum(x.size for x in values) <= _MOST_JOINED
         # Committed from the start, as a step's outputs are, or the second step would recompile.
-        start = self._adam(0.0).init(self._joined(values))
-        self.adam_state = nnx.OptState(jax.device_put(start, device))
+        adam, *rest = start = self._adam(0.0).init(self._joined(values))
+        if sharded:  # The moments already lie as their weights do.
+            start = adam._replace(count=jax.device_put(np.int32(0), device)), *rest
+        self.adam_state = nnx.OptState(start if sharded else jax.device_put(start, device))
         self.sums = nnx.OptState(self._zeros() if accumulates else [])
 
     def minimize(
@@ -63,6 +69,32 @@ class JaxOptimizer(nnx.Module):
         norm = self._apply(self.sums.get_value(), learning_rate, self.settings.max_grad_norm)
         self.sums.set_value(self._zeros())
         return norm
+
+    @property
+    def steps(self) -> int:
+        return int(self.adam_state.get_value()[0].count)
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        adam, *rest = self.adam_state.get_value()
+        count = placed_like(np.array(steps), adam.count)
+        self.adam_state.set_value((adam._replace(count=count), *rest))
+
+    def slots(self) -> dict[str, Slot] | None:
+        def get(field: str, index: int) -> Array:
+            return getattr(self.adam_state.get_value()[0], field)[index]
+
+        def put(field: str, index: int, array: jax.Array) -> None:
+            adam, *rest = self.adam_state.get_value()
+            arrays = [array if i == index else x for i, x in enumerate(getattr(adam, field))]
+            self.adam_state.set_value((adam._replace(**{field: arrays}), *rest))
+
+        slots: dict[str, Slot] = {
+            f"{name}.{moment}": ArraySlot(partial(get, field, index), partial(put, field, index))
+            for moment, field in (("m", "mu"), ("v", "nu"))
+            for index, name in enumerate(named(self.modules, nnx.Param))
+        }
+        return None if self.joins else slots
 
     def moments(self) -> dict[str, HostArray]:
         adam, *_ = self.adam_state.get_value()

@@ -13,14 +13,17 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
+from rlnn_core.errors import ConfigError
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Adam, Forward, R, require_module
+from rlnn_core.runtime.large import Slot
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.layer import Layer
 from rlnn_jax.optimizer import JaxOptimizer
-from rlnn_jax.variables import named, placed_like
+from rlnn_jax.slots import ArraySlot
+from rlnn_jax.variables import filled, named, placed_like
 
-_ROWS = "rows"
+ROWS = "rows"
 _STORED = nnx.All(nnx.Variable, nnx.Not(nnx.RngState))
 
 
@@ -42,6 +45,7 @@ class JaxRuntime:
     compiles = True
     layer_type: type = Layer
     ranks: Ranks = ALONE
+    _is_sharded = False
 
     def __init__(
         self, engine: BaseEngine, device: str, native_device: jax.Device | NamedSharding
@@ -52,13 +56,28 @@ class JaxRuntime:
 
     def parallel(self) -> "JaxRuntime":
         """Weights are copied to every device, and the compiler adds up their gradients."""
-        mesh = Mesh(jax.local_devices(backend=self.device.partition(":")[0]), _ROWS)
+        if jax.process_count() > 1:
+            raise ConfigError(
+                "JAX spans several processes only for language models, with shard=true"
+            )
+        mesh = Mesh(jax.local_devices(backend=self.device.partition(":")[0]), ROWS)
         return JaxRuntime(self.engine, self.device, NamedSharding(mesh, PartitionSpec()))
+
+    def sharded(self) -> "JaxRuntime":
+        from rlnn_jax.sharding import ShardedRuntime
+
+        alone = jax.device_count(self.device.partition(":")[0]) == 1
+        return self if alone else ShardedRuntime(self.engine, self.device)
+
+    def capacity(self) -> int | None:
+        first = jax.local_devices(backend=self.device.partition(":")[0])[0]
+        limit: int | None = (first.memory_stats() or {}).get("bytes_limit")
+        return limit
 
     def split(self, arrays: R) -> R:
         if not isinstance(self._device, NamedSharding):
             return arrays
-        by_rows = NamedSharding(self._device.mesh, PartitionSpec(_ROWS))
+        by_rows = NamedSharding(self._device.mesh, PartitionSpec(ROWS))
 
         def spread(x: jax.Array) -> object:
             traced = isinstance(x, jax.core.Tracer)
@@ -71,6 +90,8 @@ class JaxRuntime:
         return array
 
     def asarray(self, array: HostArray) -> Array:
+        if isinstance(self._device, NamedSharding) and not self._device.is_fully_addressable:
+            return filled(array, self._device, array.__getitem__)
         return jax.device_put(np.array(array), self._device)
 
     def module(self, forward: Forward, weights: Mapping[str, HostArray]) -> Network:
@@ -92,6 +113,9 @@ class JaxRuntime:
     def weights(self, module: nnx.Module, *, trained: bool = False) -> dict[str, HostArray]:
         stored = named(module, nnx.Param if trained else _STORED)
         return {name: np.array(self.engine.to_numpy(x.get_value())) for name, x in stored.items()}
+
+    def slots(self, module: nnx.Module) -> dict[str, Slot]:
+        return {k: ArraySlot(x.get_value, x.set_value) for k, x in named(module, nnx.Param).items()}
 
     def identities(self, module: nnx.Module) -> set[int]:
         return set(map(id, named(module, nnx.Param).values()))
@@ -118,7 +142,9 @@ class JaxRuntime:
         accumulates: bool = False,
         rate_factors: Sequence[float] | None = None,
     ) -> JaxOptimizer:
-        return JaxOptimizer(modules, settings, self._device, accumulates, rate_factors)
+        return JaxOptimizer(
+            modules, settings, self._device, accumulates, rate_factors, self._is_sharded
+        )
 
     def stage(
         self, fn: Callable[..., R], *holders: object, compiled: bool = True, in_place: bool = False
@@ -131,9 +157,10 @@ class JaxRuntime:
         variables = [leaf for leaf in leaves if _is_variable(leaf)]
         reusable = [in_place and isinstance(x, nnx.Param | nnx.OptState) for x in variables]
 
-        @partial(jax.jit, donate_argnums=0)
+        # Traced again for another mesh, which `split` reads.
+        @partial(jax.jit, donate_argnums=0, static_argnums=3)
         def pure(
-            given: list[jax.Array], lent: list[jax.Array], inputs: tuple[object, ...]
+            given: list[jax.Array], lent: list[jax.Array], inputs: tuple[object, ...], _: object
         ) -> tuple[dict[int, jax.Array], R]:
             sources = iter(lent), iter(given)
             values = [next(sources[reused]) for reused in reusable]
@@ -142,7 +169,11 @@ class JaxRuntime:
             rebuilt = [next(fresh) if _is_variable(leaf) else leaf for leaf in leaves]
             outputs = fn(*nnx.merge(graph, jax.tree.unflatten(layout, rebuilt)), *inputs)
             after = enumerate(variable.get_raw_value() for variable in traced)
-            return {i: new for i, new in after if reusable[i] or new is not values[i]}, outputs
+            changed = {i: new for i, new in after if reusable[i] or new is not values[i]}
+            for i in changed if self._is_sharded else ():  # Or the compiler may gather them.
+                before = jax.tree.map(lambda x: x.sharding, variables[i].get_raw_value())
+                changed[i] = jax.lax.with_sharding_constraint(changed[i], before)
+            return changed, outputs
 
         groups = [
             [x for x, r in zip(variables, reusable, strict=True) if r is kind]
@@ -151,9 +182,8 @@ class JaxRuntime:
 
         def staged(*inputs: object) -> R:
             outputs: R
-            changed, outputs = pure(
-                *([x.get_raw_value() for x in group] for group in groups), inputs
-            )
+            held = ([x.get_raw_value() for x in group] for group in groups)
+            changed, outputs = pure(*held, inputs, self._device if self._is_sharded else None)
             for index, value in changed.items():
                 variables[index].set_raw_value(value)
             return outputs

@@ -10,13 +10,15 @@ import numpy as np
 from mlx import optimizers
 from mlx.nn.layers.base import Module
 from mlx.nn.utils import average_gradients
-from mlx.utils import tree_flatten, tree_map, tree_map_with_path
+from mlx.utils import tree_flatten, tree_map
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor, rounding_factor
+from rlnn_core.runtime.large import Slot
 from rlnn_mlx.engine import ENGINE
+from rlnn_mlx.slots import slots_in
 
 _Tree: TypeAlias = dict[str, dict[str, object]]
 """Each layer's own arrays, under the layer's path."""
@@ -72,16 +74,26 @@ class MlxOptimizer:
         self._sums.update(tree_map(mx.zeros_like, self._sums))
         return norm
 
+    @property
+    def steps(self) -> int:
+        return int(self._adam.step)
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._adam.state["step"] = mx.array(steps, self._adam.step.dtype)
+
+    def slots(self) -> dict[str, Slot]:
+        return dict(slots_in({path: self._adam.state[path] for path in self._owners}))
+
     def moments(self) -> dict[str, HostArray]:
         named = dict(tree_flatten({path: self._adam.state[path] for path in self._owners}))
         steps = np.array(self._adam.step, np.int64)
         return {"steps": steps, **{name: ENGINE.to_numpy(x) for name, x in named.items()}}
 
     def set_moments(self, moments: Mapping[str, HostArray]) -> None:
-        state = self._adam.state
-        old = {path: state[path] for path in self._owners}
-        state.update(tree_map_with_path(lambda name, x: mx.array(moments[name], x.dtype), old))
-        state["step"] = mx.array(int(moments["steps"]), state["step"].dtype)
+        self.steps = int(moments["steps"])
+        for name, slot in self.slots().items():
+            slot.write(moments[name].__getitem__)
 
     def _differentiate(
         self, loss_fn: Callable[..., Loss[mx.array]]

@@ -1,32 +1,27 @@
 """The processes of mlx.distributed."""
 
-import pickle
-from typing import TypeVar
-
 import mlx.core as mx
 import numpy as np
 
-from rlnn_core.ranks import ALONE, Ranks
+from rlnn_core.arrays import HostArray
+from rlnn_core.errors import WorkerError
+from rlnn_core.ranks import ALONE, ArrayRanks, Ranks, launcher
 
-T = TypeVar("T")
 
-
-class MlxRanks(Ranks):
+class MlxRanks(ArrayRanks):
     def __init__(self) -> None:
         group = mx.distributed.init()
         self.rank, self.size = group.rank(), group.size()
 
-    def gather(self, value: T) -> list[T]:
-        """MLX gathers only arrays of one shape, so each value travels pickled and padded."""
-        own = np.frombuffer(pickle.dumps(value), np.uint8)
-        lengths = np.array(mx.distributed.all_gather(mx.array([len(own)], mx.int64)))
-        padded = mx.array(np.pad(own, (0, lengths.max() - len(own)))[None])
-        rows = np.array(mx.distributed.all_gather(padded))
-        return [
-            pickle.loads(row[:length].tobytes()) for row, length in zip(rows, lengths, strict=True)
-        ]
+    def _stacked(self, own: HostArray) -> HostArray:
+        return np.array(mx.distributed.all_gather(mx.array(own[None])))
 
 
 def joined() -> Ranks:
     ranks = MlxRanks()
+    if ranks.size == 1 and launcher() is not None:
+        raise WorkerError(
+            "a launcher started this process, but MLX finds no others, so each would train alone; "
+            "with --backend mpi, check that MLX can load Open MPI's library"
+        )
     return ranks if ranks.size > 1 else ALONE

@@ -13,12 +13,14 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.engine import BaseEngine
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Adam, Forward, R, require_module
+from rlnn_core.runtime.large import Slot
 from rlnn_core.trees import map_leaves
 from rlnn_mlx.engine import ENGINE
 from rlnn_mlx.layer import Layer
 from rlnn_mlx.modules import cloned, prepare, restored_on_error
 from rlnn_mlx.optimizer import MlxOptimizer
 from rlnn_mlx.ranks import joined
+from rlnn_mlx.slots import slots_in
 
 
 class Network(Module):
@@ -48,6 +50,13 @@ class MlxRuntime:
     def parallel(self) -> "MlxRuntime":
         return MlxRuntime(self.engine, self.device, joined())
 
+    def broadcast(self, module: Module) -> None:
+        """MLX has only sums, so the other ranks give zeros."""
+        for _, (owner, key) in slots_in(module):
+            own = owner[key]
+            owner[key] = mx.distributed.all_sum(mx.zeros_like(own) if self.ranks.rank else own)
+            mx.eval(owner[key])
+
     def split(self, arrays: R) -> R:
         return arrays
 
@@ -73,6 +82,10 @@ class MlxRuntime:
             tree_flatten(module.trainable_parameters() if trained else module.parameters())
         )
         return {name: np.array(self.engine.to_numpy(weight)) for name, weight in named.items()}
+
+    def slots(self, module: Module) -> dict[str, Slot]:
+        slots = dict(slots_in(module))
+        return {name: slots[name] for name in dict(tree_flatten(module.trainable_parameters()))}
 
     def identities(self, module: Module) -> set[int]:
         return set(map(id, dict(tree_flatten(module.trainable_parameters())).values()))

@@ -5,6 +5,8 @@ That class takes longer to gather a small network's state than to step it, and i
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import compress
 
 import numpy as np
 import torch
@@ -13,9 +15,11 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, rate_factor
+from rlnn_core.runtime.large import Slot
 from rlnn_torch.engine import ENGINE, detached
 from rlnn_torch.kernels import adam
 from rlnn_torch.ranks import add_up
+from rlnn_torch.slots import TensorSlot, is_sharded, local, whole
 
 
 class TorchOptimizer:
@@ -33,7 +37,11 @@ class TorchOptimizer:
         self._named = {name: p for name, p in everything if p.requires_grad}
         self._parameters = list(self._named.values())
         self._settings = settings
-        self._moments = {k: [p.new_zeros(p.shape) for p in self._parameters] for k in "mv"}
+        self._sharded = list(map(is_sharded, self._parameters))
+        self._has_shards = any(self._sharded)
+        zeros = partial(torch.zeros_like, memory_format=torch.contiguous_format)
+        self._moments = {k: list(map(zeros, self._parameters)) for k in "mv"}
+        self._own_moments = [list(map(local, x)) for x in self._moments.values()]
         self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
         self._groups: dict[float, list[int]] = {}
         for index, name in enumerate(self._named):
@@ -57,43 +65,69 @@ class TorchOptimizer:
     def accumulate(self, loss_fn: Callable[..., Loss[torch.Tensor]]) -> Loss[torch.Tensor]:
         with torch.enable_grad():
             loss = loss_fn(*self._modules)
-            loss.value.backward(inputs=self._parameters)
+            # FSDP2 differentiates gathered copies, which cannot be named here.
+            loss.value.backward(inputs=None if self._has_shards else self._parameters)
         return detached(loss)
 
     def apply(self, learning_rate: torch.Tensor) -> torch.Tensor:
         return self._apply(learning_rate, self._max_norm)
 
+    @property
+    def steps(self) -> int:
+        return int(self._steps[0].item())
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        for count in self._steps:
+            count.fill_(steps)
+
+    def slots(self) -> dict[str, Slot]:
+        return {name: TensorSlot(x, self._ranks) for name, x in self._named_moments().items()}
+
     def moments(self) -> dict[str, HostArray]:
-        return {
-            "steps": np.array(self._steps[0].item(), np.int64),
-            **{
-                f"{name}.{moment}": ENGINE.to_numpy(tensors[index])
-                for index, name in enumerate(self._named)
-                for moment, tensors in self._moments.items()
-            },
-        }
+        arrays = {name: ENGINE.to_numpy(whole(x)) for name, x in self._named_moments().items()}
+        return {"steps": np.array(self.steps, np.int64), **arrays}
 
     def set_moments(self, moments: Mapping[str, HostArray]) -> None:
-        for index, name in enumerate(self._named):
-            self._steps[index].fill_(int(moments["steps"]))
-            for moment, tensors in self._moments.items():
-                tensors[index].copy_(torch.tensor(moments[f"{name}.{moment}"]))
+        self.steps = int(moments["steps"])
+        for name, slot in self.slots().items():
+            slot.write(moments[name].__getitem__)
+
+    def _named_moments(self) -> dict[str, torch.Tensor]:
+        return {
+            f"{name}.{moment}": tensors[index]
+            for index, name in enumerate(self._named)
+            for moment, tensors in self._moments.items()
+        }
+
+    def _summed_over_shards(self) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """This rank's part of each gradient, and the norm of them all."""
+        gradients = [local(p.grad).contiguous() for p in self._parameters]
+        parts = list(compress(gradients, self._sharded))
+        adam.scale_(parts, parts[0].new_tensor(self._ranks.size))  # FSDP2 gives their mean.
+        others = [x for x, sharded in zip(gradients, self._sharded, strict=True) if not sharded]
+        add_up([square := adam.global_norm(parts) ** 2, *others])
+        return gradients, (square + (adam.global_norm(others) ** 2 if others else 0)).sqrt()
 
     def _apply(self, learning_rate: torch.Tensor, max_norm: torch.Tensor | float) -> torch.Tensor:
         for p in self._parameters:
             if p.grad is None:  # Unused, but it decays as on the other backends.
                 p.grad = torch.zeros_like(p)
-        gradients = [p.grad.contiguous() for p in self._parameters]  # type: ignore[union-attr]
-        if self._ranks.size > 1:
-            add_up(gradients)
-        norm = adam.global_norm(gradients)
+        weights: Sequence[torch.Tensor] = self._parameters
+        if self._has_shards:
+            weights, (gradients, norm) = list(map(local, weights)), self._summed_over_shards()
+        else:
+            gradients = [p.grad.contiguous() for p in weights]  # type: ignore[union-attr]
+            if self._ranks.size > 1:
+                add_up(gradients)
+            norm = adam.global_norm(gradients)
         if isinstance(max_norm, torch.Tensor) or max_norm < math.inf:
             adam.scale_(gradients, torch.clamp(max_norm / (norm + CLIP_EPS), max=1.0))
         settings = self._settings
         with torch.no_grad():
             # The kernel reads memory in order, whatever the strides.
-            dense: list[torch.Tensor] = [p.contiguous() for p in self._parameters]
-            columns = [dense, gradients, *self._moments.values(), self._steps]
+            dense = [p.contiguous() for p in weights]
+            columns = [dense, gradients, *self._own_moments, self._steps]
             adam.increment_(self._steps)
             for factor, own in self._groups.items():
                 adam.adamw_(
@@ -104,9 +138,9 @@ class TorchOptimizer:
                     weight_decay=settings.weight_decay,
                     eps=settings.eps,
                 )
-            for p, stepped in zip(self._parameters, dense, strict=True):
-                if stepped is not p:
-                    p.copy_(stepped)
+            for weight, stepped in zip(weights, dense, strict=True):
+                if stepped is not weight:
+                    weight.copy_(stepped)
         self._forget_gradients()
         return norm
 

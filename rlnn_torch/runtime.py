@@ -13,11 +13,13 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentValueError
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Adam, Forward, R, require_module
+from rlnn_core.runtime.large import Slot
 from rlnn_core.trees import map_leaves
 from rlnn_torch.engine import ENGINE
 from rlnn_torch.layer import Layer
 from rlnn_torch.optimizer import TorchOptimizer
-from rlnn_torch.ranks import add_up, joined
+from rlnn_torch.ranks import add_up, broadcast, joined
+from rlnn_torch.slots import TensorSlot, whole
 
 _SMALL_LAYER = 2**15
 
@@ -54,6 +56,20 @@ class TorchRuntime:
         ranks, device = joined(self.device)
         return TorchRuntime(self.engine, device, ranks)
 
+    def sharded(self) -> "TorchRuntime":
+        from rlnn_torch.sharding import ShardedRuntime  # FSDP2 is slow to import.
+
+        ranks, device = joined(self.device)
+        return (ShardedRuntime if ranks.size > 1 else TorchRuntime)(self.engine, device, ranks)
+
+    def broadcast(self, module: torch.nn.Module) -> None:
+        broadcast(module, self.device)
+
+    def capacity(self) -> int | None:
+        if not self.device.startswith("cuda"):
+            return None
+        return int(torch.cuda.get_device_properties(self.device).total_memory)
+
     def split(self, arrays: R) -> R:
         return arrays
 
@@ -86,7 +102,11 @@ class TorchRuntime:
     def weights(self, module: torch.nn.Module, *, trained: bool = False) -> dict[str, HostArray]:
         learning = {name: p for name, p in module.named_parameters() if p.requires_grad}
         named = learning if trained else module.state_dict()
-        return {name: np.array(self.engine.to_numpy(x)) for name, x in named.items()}
+        return {name: np.array(self.engine.to_numpy(whole(x))) for name, x in named.items()}
+
+    def slots(self, module: torch.nn.Module) -> dict[str, Slot]:
+        named = module.named_parameters()
+        return {name: TensorSlot(p, self.ranks) for name, p in named if p.requires_grad}
 
     def identities(self, module: torch.nn.Module) -> set[int]:
         return {id(p) for p in module.parameters() if p.requires_grad}
@@ -94,7 +114,7 @@ class TorchRuntime:
     def set_weights(self, module: torch.nn.Module, weights: Mapping[str, HostArray]) -> None:
         own = module.state_dict()
         for name, weight in weights.items():
-            own[name].copy_(torch.tensor(weight))
+            TensorSlot(own[name], self.ranks).write(np.asarray(weight).__getitem__)
 
     def blend(self, target: torch.nn.Module, source: torch.nn.Module, tau: torch.Tensor) -> None:
         with torch.no_grad():

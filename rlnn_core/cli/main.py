@@ -21,7 +21,7 @@ from rlnn_core.cli import (
     sweep,
     train,
 )
-from rlnn_core.errors import DivergedError, RlnnError, WorkerError
+from rlnn_core.errors import DivergedError, RlnnError, SamplerError, WorkerError, is_out_of_memory
 from rlnn_core.runs.terminal import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -47,10 +47,18 @@ def main(argv: Sequence[str] | None = None) -> int:
             status: int = arguments.run(arguments)
     except RlnnError as error:
         print(f"rlnn: error: {printable(str(error))}", file=sys.stderr)
-        return FAILED if isinstance(error, DivergedError | WorkerError) else BAD_INPUT
+        return (
+            FAILED if isinstance(error, DivergedError | SamplerError | WorkerError) else BAD_INPUT
+        )
     except KeyboardInterrupt:
         print("rlnn: interrupted", file=sys.stderr)
         return INTERRUPTED
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        said = [f"out of memory: {error!s:.300}", *getattr(error, "__notes__", ())[-1:]]
+        print(f"rlnn: error: {printable('; '.join(said))}", file=sys.stderr)
+        return FAILED
     return status
 
 

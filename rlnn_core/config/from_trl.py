@@ -14,19 +14,19 @@ _ALIKE = (
     *("weight_decay", "adam_beta1", "adam_beta2", "max_grad_norm", "gradient_accumulation_steps"),
     *("system_prompt", "chat_template", "chat_template_kwargs", "max_prompt_length", "max_length"),
     *("num_generations", "temperature", "top_k", "top_p", "num_iterations", "label_smoothing"),
-    *("mask_truncated_completions", "center_rewards_coefficient"),
+    *("mask_truncated_completions", "center_rewards_coefficient", "load_in_4bit"),
 )
 _NEEDLESS = (
     *("attn_implementation", "overwrite_output_dir", "log_level", "logging_first_step", "tf32"),
     *("logging_strategy", "per_device_eval_batch_size", "do_train", "do_eval", "log_completions"),
     *("remove_unused_columns", "dataset_num_proc", "use_liger_kernel", "disable_tqdm"),
     *("disable_dropout", "lora_task_type", "padding_free", "precompute_ref_log_probs"),
+    "gradient_checkpointing_kwargs",
 )
 _ALWAYS_ON = ("assistant_only_loss", "completion_only_loss", "shuffle_dataset")
 _LACKING = {
-    "vllm": "rlnn samples from the model that trains",
+    "vllm": "start vLLM yourself, and give its address as sampler_url",
     "hub": "rlnn uploads nothing; upload the run's model/ yourself",
-    "checkpointing": "rlnn keeps activations; lower micro_batch_tokens to save memory",
     "dropout": "rlnn trains without dropout",
     "only_loss": "rlnn trains only on what the assistant writes",
     "shuffle": "rlnn always shuffles",

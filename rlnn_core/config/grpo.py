@@ -55,6 +55,8 @@ class GRPOConfig(LanguageConfig):
     """What a completion of `max_new_tokens` loses, if there is an `overlong_buffer`."""
     mask_truncated_completions: bool = False
     """Whether a completion that was cut stays out of the loss. It still counts in its group."""
+    max_staleness: int = within(0, NATURAL)
+    """By how many updates sampling and rewards run ahead of training, and so beside it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,3 +69,5 @@ class GRPOConfig(LanguageConfig):
             raise ConfigError("overlong_coef needs an overlong_buffer")
         if self.dynamic_sampling_rounds and self.num_generations == 1:
             raise ConfigError("dynamic_sampling_rounds needs num_generations above 1")
+        if self.max_staleness and self.executor == "ray":
+            raise ConfigError("max_staleness and executor='ray' cannot be combined; choose one")

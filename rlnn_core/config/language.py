@@ -1,8 +1,11 @@
 """The settings of the learners of language models that train on rewards."""
 
+import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 from rlnn_core.arguments.checks import NON_NEGATIVE, POSITIVE
 from rlnn_core.config.help_text import lists_settings
@@ -10,6 +13,8 @@ from rlnn_core.config.model_training import LoRAConfig as LoRAConfig
 from rlnn_core.config.model_training import ModelTrainingConfig, SamplingConfig
 from rlnn_core.config.settings import COUNT, NATURAL, within
 from rlnn_core.errors import ConfigError
+
+_log = logging.getLogger("rlnn")
 
 
 @lists_settings
@@ -57,6 +62,14 @@ class LanguageConfig(SamplingConfig):
     eval_generations: int = within(0, NATURAL)
     """Replies that are sampled for each held-out prompt, for mean@k and pass@k. 0 is greedy."""
 
+    sampler_url: str | None = None
+    """A vLLM or llama.cpp server to sample from. It is given the weights of each update."""
+    sampler_folder: str | None = None
+    """Where those weights are written, which the server must see at the same path. None is this
+    machine's temporary folder. For llama.cpp it is the server's `--models-dir`."""
+    sampler_timeout: float = within(600.0, POSITIVE)
+    """The seconds that the server may take over one request."""
+
     executor: Literal["local", "ray"] = "local"
     """Where the models run: in this process, or each in a Ray actor."""
     ray_address: str | None = None
@@ -68,14 +81,34 @@ class LanguageConfig(SamplingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.executor == "ray" and self.data_parallel:
-            raise ConfigError("data_parallel and executor='ray' cannot be combined; choose one")
+        for name in ("data_parallel", "shard", "sampler_url"):
+            if self.executor == "ray" and getattr(self, name):
+                raise ConfigError(f"{name} and executor='ray' cannot be combined; choose one")
         if self.executor != "ray" and (self.ray_address or self.ray_gpus):
             raise ConfigError("ray_address and ray_gpus need executor='ray'")
+        if self.sampler_url is not None:
+            _require_plain_url(self.sampler_url)
+        elif self.sampler_folder or self.sampler_timeout != LanguageConfig.sampler_timeout:
+            _log.warning("sampler_folder and sampler_timeout do nothing without a sampler_url")
         try:
             re.compile(self.format_pattern)
         except re.error as error:
             raise ConfigError(f"format_pattern is not a regular expression: {error}") from None
+
+
+def _require_plain_url(url: str) -> None:
+    """It is never shown here, as it may hold a key."""
+    if re.search(r"[@?#]", url):
+        raise ConfigError(
+            "sampler_url is stored and logged, so it cannot hold a user, a password or a query; "
+            "put the server's key in the environment variable RLNN_SAMPLER_API_KEY"
+        )
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        is_plain = re.fullmatch(r"[!-~]+", url) and parts.port != 0
+        if parts.scheme in ("http", "https") and parts.hostname and is_plain:
+            return
+    raise ConfigError("sampler_url must be an address such as http://127.0.0.1:8000")
 
 
 def as_language_config(config: ModelTrainingConfig, **rest: Any) -> LanguageConfig:

@@ -41,6 +41,8 @@ class ModelTrainingConfig(RunConfig):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type of frozen weights and products. `auto` is float32 on a CPU. Trained weights stay
     float32."""
+    load_in_4bit: bool = False
+    """Whether Torch and MLX hold the base's linear layers in 4 bits, and train only adapters."""
     lora: LoRAConfig = field(default_factory=LoRAConfig)
     """Low-rank adapters. By default there are none."""
     output_dir: str = "outputs/Qwen-1.5B-MLX-GRPO"
@@ -85,10 +87,16 @@ class ModelTrainingConfig(RunConfig):
     """Steps in an update."""
     micro_batch_tokens: int = within(4096, COUNT)
     """The most tokens in one backward pass, padding included. It changes no result."""
+    activation_checkpointing: bool = False
+    """Whether each layer runs again in the backward pass, so that it need not keep its activations.
+    It changes no result."""
     use_compile: bool = True
     """Whether JAX and MLX compile the loss and its gradient. Torch runs eagerly."""
     data_parallel: bool = False
     """Split each update over the launcher's ranks, or over JAX's devices."""
+    shard: bool = False
+    """As `data_parallel`, with each device holding only its part of the weights, gradients and
+    moments. It needs Torch or JAX."""
 
     learning_rate: float = within(1e-6, NON_NEGATIVE)
     """AdamW's learning rate at the end of the warm-up."""
@@ -121,6 +129,11 @@ class ModelTrainingConfig(RunConfig):
     """The type of an exported model's weights. Adapters stay float32."""
     adapter_format: Literal["peft", "mlx-lm"] = "peft"
     """The library that loads an exported adapter."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shard and self.load_in_4bit:
+            raise ConfigError("shard and load_in_4bit cannot be combined; choose one")
 
 
 @dataclass(frozen=True, kw_only=True)

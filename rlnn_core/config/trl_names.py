@@ -10,6 +10,7 @@ RENAMED = {
     "num_train_epochs": "num_epochs",
     "save_total_limit": "keep_checkpoints",
     "project": "tracker_project",
+    "gradient_checkpointing": "activation_checkpointing",
     "epsilon": "clip_eps",
     "epsilon_high": "clip_eps_high",
     "simpo_gamma": "simpo_margin",

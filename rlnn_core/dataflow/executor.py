@@ -131,11 +131,18 @@ class Executor:
 
     def require(self, role: str, *methods: str) -> None:
         """Refuse now, and not hours in, a model that lacks a method that will be asked for."""
-        if missing := self._wait([self._submit(self._primary[role], "lacks", *methods)])[0]:
+        if missing := self._lacks(role, *methods):
             raise GraphError(f"the model of {role!r} needs the method {missing[0]}()")
 
     def close(self) -> None:
         self._workers.clear()
+
+    def _model_of(self, role: str) -> Any:
+        """Only where the workers are in this process."""
+        return self._worker(self._primary[role]).model
+
+    def _lacks(self, role: str, *methods: str) -> list[str]:
+        return list(self._wait([self._submit(self._primary[role], "lacks", *methods)])[0])
 
     def _home(self, call: ModelCall) -> ModelName:
         return self._primary[call.role]

@@ -1,6 +1,7 @@
 """Running a graph on Ray."""
 
 import math
+import pickle
 import signal
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from rlnn_core.dataflow.calls import ModelCall, ModelName
 from rlnn_core.dataflow.executor import Executor
 from rlnn_core.dataflow.worker import Interface, Part, Setup, Worker
 from rlnn_core.errors import RlnnError, WorkerError, require_extra
+from rlnn_core.memory_limit import share_gpus
 
 _RESTARTS = 2
 _PLACEMENT_SECONDS = 300
@@ -18,16 +20,18 @@ _PLACEMENT_SECONDS = 300
 class _Actor(Worker):
     """Built in its constructor, which is all that Ray runs again on a restart."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup: Setup | None = setup
+    def __init__(self, setup: bytes) -> None:
+        """The setup is still pickled, since a JAX model in it would start JAX."""
+        share_gpus()
+        self._setup = setup
 
     def placed(self) -> None:
         pass
 
     def do(self, method: str, *arguments: object) -> object:
         if self._setup:
-            self.start(*self._setup)
-            self._setup = None
+            self.start(*pickle.loads(self._setup))
+            self._setup = b""
         return getattr(self, method)(*arguments) if method else None
 
 
@@ -117,7 +121,7 @@ class RayExecutor(Executor):
                 num_gpus=self._needs["GPU"],
                 max_restarts=restarts,
                 max_task_retries=restarts,
-            ).remote(setup)
+            ).remote(ray.cloudpickle.dumps(setup))
         placed = [actor.placed.remote() for actor in self._workers.values()]
         if ray.wait(placed, num_returns=len(placed), timeout=_PLACEMENT_SECONDS)[1]:
             raise WorkerError(

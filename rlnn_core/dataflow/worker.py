@@ -4,6 +4,7 @@ import copy
 import inspect
 import time
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import compress, groupby
@@ -16,6 +17,7 @@ from rlnn_core.arguments import checks
 from rlnn_core.batching import micro_batches
 from rlnn_core.dataflow.calls import MicroBatchSpec, ModelCall
 from rlnn_core.errors import GraphError
+from rlnn_core.interruption import INTERRUPTION
 from rlnn_core.ranks import ALONE, Ranks
 
 Interface: TypeAlias = Callable[..., Any]
@@ -88,12 +90,9 @@ class Worker:
         if call.is_train:
             pieces = _pieces(range(len(rows)), sizes, call.mb_spec)
             results = [self._call(name, Batch(values, pieces, context), rows)]
+            INTERRUPTION.is_too_late = True
         else:
-            own = self._own(values, sizes, by_count=bool(call.is_generate))
-            work = partial(
-                self._in_pieces, name, values, _pieces(own, sizes, call.mb_spec), context
-            )
-            results = [result for of_rank in self._ranks.each(work) for result in of_rank]
+            results = self._shared_out(call, values, sizes, context)
         return merged(results)._replace(rows=rows, seconds=time.perf_counter() - start)
 
     def invoke(self, method: str, *arguments: object) -> Any:
@@ -108,6 +107,7 @@ class Worker:
         return [method for method in methods if not hasattr(self.model, method)]
 
     def take_weights(self, weights: Mapping[str, Any], eta: float) -> None:
+        INTERRUPTION.is_too_late = True
         if eta == 1:  # In one process these may be the source's own arrays.
             weights = copy.deepcopy(weights)
         else:
@@ -131,6 +131,25 @@ class Worker:
             fn(self.model, **args) if is_class else partial(fn, self.model, **args)
         )
         return bound
+
+    def _shared_out(
+        self,
+        call: ModelCall,
+        values: Mapping[str, list[object]],
+        sizes: list[int],
+        context: Mapping[str, object],
+    ) -> list[Part]:
+        """A model that spans the ranks shares out the work itself."""
+
+        def work(own: range) -> list[Part]:
+            return self._in_pieces(call.name, values, _pieces(own, sizes, call.mb_spec), context)
+
+        generates, ask = bool(call.is_generate), getattr(self.model, "takes_all_rows", None)
+        with ask(generates) if ask else nullcontext(False) as takes_all:
+            if takes_all:
+                return work(range(len(sizes)))
+            own = self._own(values, sizes, by_count=generates)
+            return [x for part in self._ranks.each_unless_stopped(partial(work, own)) for x in part]
 
     def _own(
         self, values: Mapping[str, list[object]], sizes: list[int], *, by_count: bool

@@ -20,6 +20,7 @@ from rlnn_core.language.episodes import copies_of, sampling_noise
 from rlnn_core.language.model.folder import longest_sequence
 from rlnn_core.language.model.forward import Output, Replica
 from rlnn_core.language.model.loading import load_frozen
+from rlnn_core.language.model.memory_estimate import Work
 from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.policy import Arrays
 from rlnn_core.language.model.tokenizer import HubTokenizer, load_tokenizer
@@ -74,11 +75,14 @@ class Distill(RoleLearner[DistillConfig]):
         for limit in (self._start.longest_row, longest_sequence(teacher.config)):
             require_room(self._tokens, limit, language)
         gives: Output = "log_probs" if config.divergence == "sampled" else "logits"
-        self._make_roles(gives, Agent.if_needed(language, self.tokenizer, Toolkit(language)))
-        runtime = self._makers.runtime()
-        self._teacher = Replica(
-            runtime, load_frozen(runtime, teacher, language), language, gives=gives
-        )
+        lengths = max(map(len, self._tokens.values())), config.max_new_tokens
+        work = Work(*lengths, config.sequences_per_update, samples=True, frozen=[teacher])
+        with self._loading(work._replace(keeps_logits=gives == "logits")):
+            self._make_roles(gives, Agent.if_needed(language, self.tokenizer, Toolkit(language)))
+            self._makers.finish()
+            runtime = self._makers.runtime()
+            taught_by = self._makers.spread(load_frozen(runtime, teacher, language))
+            self._teacher = Replica(runtime, taught_by, language, gives=gives)
         self.samples: list[Record] = []
         """The latest update's completions, each with its prompt."""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.dataflow import Executor, ModelCall, RayExecutor, Step
+from rlnn_core.dataflow import Executor, ModelCall, ParamReallocHook, RayExecutor, Step
 from rlnn_core.dataflow.worker import Interface
 from rlnn_core.errors import ArgumentValueError, ConfigError, GraphError
 from rlnn_core.language import diagnostics
@@ -26,12 +26,20 @@ from rlnn_core.language.episodes import (
     sampling_noise,
 )
 from rlnn_core.language.language_learner import LanguageLearner
+from rlnn_core.language.model.memory_estimate import Work, advising
+from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model_makers import ModelMakers
+from rlnn_core.language.overlap import Overlap
 from rlnn_core.language.protocols import AnyTokenizer, Sampler
 from rlnn_core.language.rewards.functions import RewardFunction
-from rlnn_core.language.rewards.logged import with_logged
+from rlnn_core.language.rewards.logged import Logged, with_logged
 from rlnn_core.language.rewards.weighted import Scored
+from rlnn_core.language.serving.client import find_server
+from rlnn_core.language.serving.gguf_file import require_convertible
+from rlnn_core.language.serving.llama_cpp import LlamaCppServer
+from rlnn_core.language.serving.server import Server
+from rlnn_core.language.serving.source import ServerSource
 from rlnn_core.learner import Notes, Record
 from rlnn_core.runtime.contract import Module
 from rlnn_core.storage.files import Location
@@ -61,6 +69,7 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
 
     algorithm = "graph"
     _config_type = LanguageConfig
+    _overlap: Overlap | None = None
 
     def __init__(
         self,
@@ -97,7 +106,11 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
             raise GraphError(f"the graph needs a call on the role {missing[0]!r}")
         if config.use_compile and not self.runtime.compiles:
             _log.warning("use_compile does not apply on %s, which runs eagerly", self.engine.name)
-        device = None if config.ray_gpus else self.runtime.device
+        device = self.runtime.device
+        if config.executor == "ray":  # An actor numbers the GPUs that it is given from 0.
+            device = None if config.ray_gpus else device.partition(":")[0]
+        trained = {call.role for call in calls if call.is_train}
+        hooks = [x for call in calls for x in (*call._pre_hooks, *call._post_hooks)]
         usual_models = ModelMakers(
             self.engine.name,
             device,
@@ -108,24 +121,34 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
             self._task.rewards,
             sampler,
             self._agent,
+            reference_changes="ref" in trained
+            or any(isinstance(x, ParamReallocHook) for x in hooks),
         )
         makers, known = (
             {**usual_models.makers(), **(models or {})},
             {**_USUAL, **(interfaces or {})},
         )
-        if config.executor == "local":
-            self.executor = Executor(calls, makers, interfaces=known, ranks=ranks)
-        else:
-            self.executor = RayExecutor(
-                calls,
-                makers,
-                interfaces=known,
-                address=config.ray_address,
-                cpus=config.ray_cpus,
-                gpus=self._gpus_each(),
-            )
+        server = self._find_server(sampler, models)
+        with self._loading(self._work()):
+            if config.executor == "local":
+                self.executor = Executor(calls, makers, interfaces=known, ranks=ranks)
+                usual_models.finish()
+            else:
+                self.executor = RayExecutor(
+                    calls,
+                    makers,
+                    interfaces=known,
+                    address=config.ray_address,
+                    cpus=config.ray_cpus,
+                    gpus=self._gpus_each(),
+                )
         for role in self.executor.changing:
             self.executor.require(role, "state", "restore")
+        self._served = None
+        if server is not None:
+            actor, prompts = self.executor._model_of("actor"), list(self._tokens.values())
+            self._served = ServerSource(server, self._start, prompts, actor, self._agent)
+            actor.source = self._served
 
     @property
     def model(self) -> Module:
@@ -136,10 +159,14 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
 
     def step(self) -> Record:
         """One update on the next prompts: sample, score and train. Returns its record."""
-        record = super().step()
+        try:
+            record = super().step()
+        except Exception:
+            self._forget_rounds_ahead()
+            raise
         if not self._has_usual_scorer:
             return record
-        logs = self.runtime.ranks.gather(self.executor.ask("rew", "take_logged"))
+        logs = self._take_logs()
         parts = [row for log in logs for row in log.parts]
         for sample, row in zip(self.samples, parts, strict=False):  # A graph need not give them.
             if len(parts) == len(self.samples) and not sample["rewards"]:
@@ -152,11 +179,59 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
 
     def load(self, path: Location, *, replay: bool = True) -> Notes:
         self._loads += 1
+        self._forget_rounds_ahead()
         return super().load(path, replay=replay)
 
     def close(self) -> None:
+        if self._overlap is not None:
+            self._overlap.close()
+        if self._served is not None:
+            self._served.close()
         self.executor.close()
         super().close()
+
+    def _find_server(
+        self, sampler: Sampler | None, models: Mapping[str, object] | None
+    ) -> Server | None:
+        config, origin, stop_ids = self.config, self._start.origin, self.tokenizer.stop_ids
+        if config.sampler_url is None:
+            return None
+        if sampler is not None or "actor" in (models or {}):
+            raise ArgumentValueError("sampler_url cannot serve your own sampler or actor; drop one")
+        server = self.runtime.ranks.first(lambda: find_server(config, stop_ids))
+        if origin is not None and isinstance(server, LlamaCppServer):
+            require_convertible(origin.folder, stop_ids)
+        return server
+
+    def _take_logs(self) -> list[Logged]:
+        if self._overlap is not None:
+            return self._overlap.take_logs()
+        return self.runtime.ranks.gather(self.executor.ask("rew", "take_logged"))
+
+    def _forget_rounds_ahead(self) -> None:
+        """Their prompts follow from their updates' numbers, and so are sampled again."""
+        if self._overlap is not None:
+            self._overlap.drop(wait=True)
+
+    def _ask_in_turn(self, role: str, method: str, *arguments: object) -> Any:
+        """Rewards and environments serve one thread at a time."""
+        if self._overlap is not None:
+            self._overlap.settle()
+        with advising(self._footprint):
+            return self.executor.ask(role, method, *arguments)
+
+    def _work(self) -> Work:
+        config, roles = self.config, {call.role for call in self._calls}
+        judge = config.reward_model
+        return Work(
+            max(map(len, self._tokens.values())),
+            config.max_new_tokens,
+            config.sequences_per_update,
+            samples=True,
+            reference="ref" in roles,
+            critic="critic" in roles,
+            frozen=[Origin.find(judge, setting="reward_model")] if judge else [],
+        )
 
     def _gpus_each(self) -> float:
         """Local Ray believes whatever it is told, so the count is checked here."""
@@ -236,22 +311,23 @@ class GraphLearner(LanguageLearner[LanguageConfig]):
 
     def _play(self, prompts: Sequence[TokenizedPrompt], greedy: bool) -> list[Episode]:
         most = self.config.eval_max_new_tokens
-        return list(self.executor.ask("actor", "play", prompts, most, greedy))
+        return list(self._ask_in_turn("actor", "play", prompts, most, greedy))
 
     def _judge(self, episodes: Sequence[Episode]) -> HostArray:
-        return np.asarray(self.executor.ask("rew", "judge", episodes, self._trainer_state()))
+        return np.asarray(self._ask_in_turn("rew", "judge", episodes, self._trainer_state()))
 
     def _greedy(self, prompts: Sequence[Tokens]) -> list[list[int]]:
         return list(
-            self.executor.ask("actor", "complete", prompts, self.config.eval_max_new_tokens)
+            self._ask_in_turn("actor", "complete", prompts, self.config.eval_max_new_tokens)
         )
 
     def _judged(self, examples: Sequence[Example], replies: Sequence[Tokens]) -> float:
-        return float(self.executor.ask("rew", "accuracy", examples, replies, self._trainer_state()))
+        return float(self._ask_in_turn("rew", "accuracy", examples, replies, self._trainer_state()))
 
     def _export_model(self, folder: Path) -> None:
         narrow = [self.config.export_dtype] * (self.config.export_dtype != "float32")
-        self.executor.ask("actor", "export", folder, *narrow)
+        if self.runtime.ranks.rank == 0 or self.config.shard:
+            self.executor.ask("actor", "export", folder, *narrow)
 
     def _parts(self) -> dict[str, Stateful]:
         trained = {call.role for call in self._calls if call.is_train}
@@ -268,6 +344,13 @@ class _RoleState:
 
     def state(self) -> State:
         return dict(self._executor.ask(self._role, "state", self._trains))
+
+    def deferred_state(self) -> State:
+        """A worker in another process can only send a copy."""
+        executor, role = self._executor, self._role
+        if isinstance(executor, RayExecutor) or executor._lacks(role, "deferred_state"):
+            return self.state()
+        return dict(executor.ask(role, "deferred_state", self._trains))
 
     def restore(self, state: State) -> None:
         self._executor.ask(self._role, "restore", state, changes=True)

@@ -16,23 +16,25 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.adapting import divisor, require_loss
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.dataflow import Batch, ModelCall, Step
+from rlnn_core.errors import ModelError
 from rlnn_core.language.agents.toolkit import Factories, Tool
 from rlnn_core.language.data.examples import Example
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.diagnostics import groups_with_signal
-from rlnn_core.language.dynamic_sampling import run_with_signal
+from rlnn_core.language.dynamic_sampling import train_on_rounds
 from rlnn_core.language.episodes import Episode, TokenizedPrompt, copies_of, sampling_noise
 from rlnn_core.language.graph_learner import GraphLearner
 from rlnn_core.language.grpo_blocks import blocks_for
 from rlnn_core.language.interfaces import GENERATE, INFERENCE, TRAIN, Outputs, model_call
 from rlnn_core.language.model.forward import Sequences
 from rlnn_core.language.model.policy import Arrays, LanguageRole
+from rlnn_core.language.overlap import DRAWING, Overlap
 from rlnn_core.language.protocols import AnyTokenizer, Sampler
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.scorer import RewardScorer
 from rlnn_core.maths.kl import reference_kl_penalty
 from rlnn_core.maths.reductions import aggregate, loss_denominator
-from rlnn_core.maths.sampler import sampler_weights
+from rlnn_core.maths.sampler import behavior_weights, sampler_weights
 from rlnn_core.maths.token_returns import overlong_penalty
 from rlnn_core.maths.token_scores import high_entropy_mask
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
@@ -110,18 +112,40 @@ class GRPO(GraphLearner):
             sampler=sampler,
             device=device,
         )
+        if self.config.max_staleness:
+            scores_here = bool(self.config.reward_model)
+            self._overlap = Overlap(self.executor, self.runtime.ranks, scores_here=scores_here)
 
     def _run_graph(self, examples: Sequence[Example], context: Mapping[str, object]) -> Step:
-        config, size = self.config, len(examples)
-        if not config.dynamic_sampling_rounds:
+        config, overlap, now = self.config, self._overlap, self.updates
+        if not config.dynamic_sampling_rounds and overlap is None:
             return super()._run_graph(examples, context)
 
-        def draw(number: int) -> list[TokenizedPrompt]:
-            which = [self.updates, number] if number else [self.updates]
-            own = self._some(self._task.train, size, *which, 1) if number else examples
-            return copies_of(own, self._tokens, sampling_noise(config, size, *which), number * size)
+        def draw(number: int) -> Step:
+            if overlap is None:
+                return self.executor._run(
+                    DRAWING, {"prompt": self._prompts_of(now, number)}, context
+                )
+            ahead = (
+                () if number else range(now + 1, min(now + config.max_staleness + 1, self._total))
+            )
+            for key in [(now, number), *((update, 0) for update in ahead)]:
+                state = self._trainer_state()._replace(global_step=key[0])
+                overlap.begin(key, partial(self._prompts_of, *key), context, state)
+            return overlap.finish((now, number))
 
-        return run_with_signal(self.executor, draw, config.dynamic_sampling_rounds, context)
+        step = train_on_rounds(self.executor, draw, config.dynamic_sampling_rounds, context)
+        if overlap is not None:
+            step.stats["actorGen"]["staleness"] = now - step.data["input_ids"][0].policy_version
+        return step
+
+    def _prompts_of(self, update: int, number: int) -> list[TokenizedPrompt]:
+        """An update's own, or with a `number` above 0, those of a further round."""
+        examples = self._examples_of(update)
+        size, which = len(examples), [update, number] if number else [update]
+        own = self._some(self._task.train, size, *which, 1) if number else examples
+        noise = sampling_noise(self.config, size, *which)
+        return copies_of(own, self._tokens, noise, number * size)
 
     def _has_signal(self, episodes: Sequence[Episode], rewards: Sequence[float]) -> bool:
         masks_cuts = self.config.mask_truncated_completions
@@ -219,7 +243,10 @@ class Update:
         old = tables.get("old_log_probs", engine.stop_gradient(log_probs))
         weights, means = tables.get("weights"), {}
         if (drawn := tables.get("sampler_log_probs")) is not None:
-            correction = sampler_weights(old, drawn, mask).weights
+            is_stale = self._config.max_staleness > 0  # The loss is then `decoupled_policy_loss`.
+            correction = (behavior_weights if is_stale else sampler_weights)(
+                old, drawn, mask
+            ).weights
             weights = correction if weights is None else weights * correction
             means["sampler_weight"] = aggregate(correction, mask)
             means["sampler_gap"] = aggregate(engine.xp.abs(old - drawn), mask)
@@ -249,6 +276,8 @@ class Update:
         config, tables = self._config, {}
         if (drawn := [episode.sampler_log_probs for episode in batch["input_ids"]])[0] is not None:
             tables["sampler_log_probs"] = sequences.table(drawn)
+        elif config.max_staleness:
+            raise ModelError("max_staleness needs your sampler's log_probs, to correct for it")
         if "reflogp" in batch:
             tables["ref_log_probs"] = sequences.table(batch["reflogp"])
         scores = partial(self._actor.replica.score, sequences, ranks=self._runtime.ranks)

@@ -4,6 +4,7 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -15,18 +16,28 @@ from rlnn_core.config.language import LanguageConfig, as_language_config
 from rlnn_core.config.model_training import ModelTrainingConfig
 from rlnn_core.config.run import RUN_SETTINGS
 from rlnn_core.config.sources import merge
-from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, CheckpointError, require_extra
+from rlnn_core.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    CheckpointError,
+    ConfigError,
+    require_extra,
+)
+from rlnn_core.interruption import INTERRUPTION
 from rlnn_core.language import provenance
 from rlnn_core.language.data.examples import Example, Prompt, read_examples
 from rlnn_core.language.data.schedule import Plan
 from rlnn_core.language.data.task import Examples
+from rlnn_core.language.model.memory_estimate import Footprint, Work, advising, estimate
 from rlnn_core.language.model.packing import Tokens
 from rlnn_core.language.model.start import Start
 from rlnn_core.language.model.tokenizer import reply_text
 from rlnn_core.language.prompts import tokenized
 from rlnn_core.learner import Callback, Counters, Learner, Notes, Record
+from rlnn_core.memory_limit import share_gpus
 from rlnn_core.runtime.contract import Module
 from rlnn_core.runtime.default import start_runtime
+from rlnn_core.runtime.large import Sharded
 from rlnn_core.storage.files import Location
 from rlnn_core.storage.state import Stateful
 
@@ -52,12 +63,21 @@ class ModelLearner(Learner[C], Generic[C, T]):
     _asked_total: int | None = None
     """While `learn` runs, its `steps`."""
     _task: T
+    _footprint: Footprint | None = None
 
     def __init__(self, config: C | None, device: str | None, **given: object) -> None:
         """`given` are the parts that the user may have passed, which a checkpoint cannot hold."""
         self._configure(config)
         config, data = self.config, given["data"]
-        self.runtime = start_runtime(self.engine, device, data_parallel=config.data_parallel)
+        if getattr(config, "executor", None) == "ray":
+            share_gpus()
+        self.runtime = start_runtime(
+            self.engine, device, data_parallel=config.data_parallel, shard=config.shard
+        )
+        if config.shard and self.runtime.compiles and not config.use_compile:
+            raise ConfigError(f"on {self.engine.name}, shard needs use_compile")
+        if config.shard and not isinstance(self.runtime, Sharded):
+            _log.warning("shard=true, but there is only one device to hold the model")
         self._own = [k for k, x in given.items() if x is not None and not isinstance(x, Examples)]
         named = config.eval_data if data is None or isinstance(data, Examples) else None
         self._draws_held_out = given["eval_data"] is None and not named
@@ -118,7 +138,7 @@ class ModelLearner(Learner[C], Generic[C, T]):
     def step(self) -> Record:
         """One update on the next rows. Returns its record."""
         config = self.config
-        examples = [self._task.train[index] for index in self._plan.indices(self.updates)]
+        examples = self._examples_of(self.updates)
         rate = self._plan.learning_rate(self.updates, self._total)
         self._name_idle_settings()
         if self.updates >= self._total and config.lr_scheduler_type != "constant":
@@ -128,7 +148,8 @@ class ModelLearner(Learner[C], Generic[C, T]):
                 f"the learning rate is now {rate:g}; set steps or num_epochs higher, or "
                 "lr_scheduler_type='constant'",
             )
-        metrics = self._update(examples, rate)
+        with advising(self._footprint), INTERRUPTION.update():
+            metrics = self._update(examples, rate)
         self.updates += 1
         self.batch_steps += math.ceil(len(examples) / config.batch_size)
         self._require_finite({name: x for name, x in metrics.items() if x is not None})
@@ -146,12 +167,13 @@ class ModelLearner(Learner[C], Generic[C, T]):
         folder, adapter = Path(path).absolute(), checks.switch("adapter", adapter)
 
         def write(into: Path) -> None:
-            if adapter:
-                self._start.write_adapter(self.weights(), into, self.config.adapter_format)
-            else:
+            if not adapter:
                 self._export_model(into)
+            elif (weights := self.weights()) and self.runtime.ranks.rank == 0:
+                self._start.write_adapter(weights, into, self.config.adapter_format)
 
-        self.runtime.ranks.first(lambda: self._start.export(folder, write))
+        with advising(self._footprint):
+            self._start.export(folder, write)
 
     def load(self, path: Location, *, replay: bool = True) -> Notes:
         """As for every learner. The rows that the checkpoint held out are held out again."""
@@ -160,7 +182,8 @@ class ModelLearner(Learner[C], Generic[C, T]):
             if self._in_a_run or self._start.has_adapters or self._keeps_reference():
                 raise CheckpointError(message)
             _log.warning("%s", message)
-        notes = super().load(path, replay=replay)
+        with advising(self._footprint):
+            notes = super().load(path, replay=replay)
         before = provenance.held_out_before(about, config.seed, config.eval_fraction)
         if before is not None and self._draws_held_out:
             self._task = self._task.holding_out(before)
@@ -178,7 +201,8 @@ class ModelLearner(Learner[C], Generic[C, T]):
     def _update(self, examples: Sequence[Example], rate: float) -> Record: ...
 
     @abstractmethod
-    def _export_model(self, folder: Path) -> None: ...
+    def _export_model(self, folder: Path) -> None:
+        """Called on every rank."""
 
     def _keeps_reference(self) -> bool:
         """Whether the starting weights outlast a load."""
@@ -200,6 +224,15 @@ class ModelLearner(Learner[C], Generic[C, T]):
         self.batch_steps = 0
         """Batches of `batch_size` prompts so far, which the settings call steps."""
         return self._language
+
+    def _loading(self, work: Work) -> AbstractContextManager[None]:
+        """Says what memory will be needed, before the models are loaded within this."""
+        origin = self._start.origin if self._start.model is None else None
+        self._footprint = estimate(self.runtime, origin, self._language, work)
+        return advising(self._footprint)
+
+    def _examples_of(self, update: int) -> list[Example]:
+        return [self._task.train[index] for index in self._plan.indices(update)]
 
     def _prompts(self, prompts: Sequence[Prompt]) -> list[Example]:
         if isinstance(prompts, str):

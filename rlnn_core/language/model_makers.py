@@ -7,19 +7,27 @@ from dataclasses import dataclass, field
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.engine.registry import load_backend
-from rlnn_core.errors import ModelError
+from rlnn_core.errors import ConfigError, ModelError
 from rlnn_core.language.agents.agent import Agent
 from rlnn_core.language.model.folder import frozen_padding_id
 from rlnn_core.language.model.forward import Output, Replica
 from rlnn_core.language.model.loading import load_model
 from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.policy import LanguageRole
-from rlnn_core.language.protocols import FreezesPadding, Sampler, Sampling, Tokenizer
+from rlnn_core.language.protocols import (
+    CheckpointsActivations,
+    FreezesPadding,
+    Narrows,
+    Sampler,
+    Sampling,
+    Tokenizer,
+)
 from rlnn_core.language.rewards.scorer import RewardScorer
 from rlnn_core.language.rewards.weighted import Rewards
 from rlnn_core.language.sampling.sources import source_for
 from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.runtime.default import start_runtime
+from rlnn_core.runtime.large import Sharded
 
 
 @dataclass
@@ -36,6 +44,8 @@ class ModelMakers:
     agent: Agent | None = None
     longest_row: float = math.inf
     freezes_padding: bool = False
+    reference_changes: bool = False
+    _is_prepared: bool = field(default=False, init=False)
     _runtime: Runtime | None = field(default=None, init=False)
 
     def makers(self) -> dict[str, Callable[[], object]]:
@@ -51,7 +61,7 @@ class ModelMakers:
 
     def reference(self) -> LanguageRole[LanguageConfig]:
         """Never quantised, or the KL would measure the rounding and pull the policy towards it."""
-        return self._role(self._copy())
+        return self._role(self._copy(frozen=not self.reference_changes))
 
     def critic(self) -> LanguageRole[LanguageConfig]:
         return self._role(self._copy(), gives="values")
@@ -63,17 +73,37 @@ class ModelMakers:
     def scorer(self) -> RewardScorer:
         if self.rewards is None:
             raise ModelError("this learner has no rewards")
-        return RewardScorer(self.runtime(), self.config, self.rewards, self.tokenizer)
+        runtime = self.runtime()
+        if isinstance(runtime, Sharded):  # Each rank scores its own rows, at its own pace.
+            runtime = start_runtime(runtime.engine, runtime.device)
+        return RewardScorer(runtime, self.config, self.rewards, self.tokenizer)
+
+    def finish(self) -> None:
+        """Once every role is made, since a sharded model cannot be copied."""
+        if self.model is not None and self._is_prepared:
+            self.spread(self.model)
+
+    def spread(self, model: Module) -> Module:
+        if isinstance(runtime := self.runtime(), Sharded):
+            runtime.shard(model)
+        return model
 
     def runtime(self) -> Runtime:
         if self._runtime is None:
-            engine, parallel = load_backend(self.backend), self.config.data_parallel
-            self._runtime = start_runtime(engine, self.device, data_parallel=parallel)
+            engine, config = load_backend(self.backend), self.config
+            self._runtime = start_runtime(
+                engine, self.device, data_parallel=config.data_parallel, shard=config.shard
+            )
         return self._runtime
 
     @property
     def _quantize(self) -> bool:
-        return isinstance(self.config, GRPOConfig) and self.config.quantize_for_rollouts
+        config = self.config
+        return (
+            isinstance(config, GRPOConfig)
+            and config.quantize_for_rollouts
+            and not config.sampler_url
+        )
 
     def _start(self) -> Module:
         if self.model is None:
@@ -83,12 +113,22 @@ class ModelMakers:
             pad = frozen_padding_id(self.origin.config) if self.freezes_padding else None
             if pad is not None and isinstance(self.model, FreezesPadding):
                 self.model.freeze_padding(pad)
+        if self.config.activation_checkpointing and not self._is_prepared:
+            if not isinstance(self.model, CheckpointsActivations):
+                raise ConfigError(
+                    "activation_checkpointing needs your own model to have checkpoint_activations()"
+                )
+            self.model.checkpoint_activations()
+        self._is_prepared = True
         return self.model
 
-    def _copy(self) -> Module:
+    def _copy(self, *, frozen: bool = False) -> Module:
         """A worker's only model needs no copy."""
         alone = self.config.executor == "ray"
-        return self._start() if alone else self.runtime().clone(self._start(), trains=True)
+        model = self._start() if alone else self.runtime().clone(self._start(), trains=True)
+        if frozen and isinstance(model, Narrows):
+            model.narrow()
+        return self.spread(model)
 
     def _role(
         self,

@@ -13,6 +13,7 @@ from rlnn_core.language.data.examples import Example, report
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.data.task import Examples, Reader
 from rlnn_core.language.model.forward import Output, Sequences
+from rlnn_core.language.model.memory_estimate import Work
 from rlnn_core.language.model.tokenizer import HubTokenizer
 from rlnn_core.language.protocols import AnyTokenizer
 from rlnn_core.language.replies import (
@@ -62,7 +63,11 @@ class OfflineLearner(RoleLearner[C]):
                     f"{examples[0].place}: no {name} row fits in {self._longest} tokens; raise "
                     "max_length, if the model reads more"
                 )
-        self._make_roles(self._gives)
+        longest = max(len(row.token_ids) for own in self._rows.values() for row in own)
+        rows = config.batch_size * config.gradient_accumulation_steps * self._together
+        with self._loading(Work(0, longest, rows, reference=self._keeps_reference())):
+            self._make_roles(self._gives)
+            self._makers.finish()
 
     def _held_out_metrics(self) -> Record:
         return self._update(self._some(self._task.held_out, self.config.eval_samples, 0), None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -21,8 +21,8 @@ class LanguageModel(Protocol):
     It may also have `static_cache = True`, if its cache keeps one shape and so can be compiled;
     `frozen_head = True`; `logits(hidden)`, if that is quicker than `head`; `plain_logits(ids)`, to
     check the cache against; `quantized()`, a lighter copy to sample from; `logit_transform()`, if
-    it scales or caps what that layer gives; and `retract` with `can_retract`, to keep its cache
-    between an episode's turns.
+    it scales or caps what that layer gives; `retract` with `can_retract`, to keep its cache
+    between an episode's turns; and `checkpoint_activations()`, for that setting.
     """
 
     def prefill(self, token_ids: Array, lengths: Array, room: int, /) -> tuple[Array, Any]:
@@ -46,6 +46,14 @@ class LoadOptions(NamedTuple):
     bfloat16: bool
     headless: bool = False
     """Only hidden states are wanted, as of a classifier."""
+    teacher: bool = False
+    four_bit: bool = False
+    """A model that is loaded so says it with `is_four_bit`."""
+
+    @property
+    def frozen(self) -> bool:
+        """Whether the model's own weights never train."""
+        return bool(self.lora.rank) or self.headless or self.teacher
 
 
 @runtime_checkable
@@ -99,7 +107,21 @@ class Quantizable(Protocol):
 
 
 @runtime_checkable
+class CheckpointsActivations(Protocol):
+    def checkpoint_activations(self) -> None:
+        """From now on each layer runs again in the backward pass."""
+
+
+@runtime_checkable
+class Narrows(Protocol):
+    def narrow(self) -> None:
+        """For a copy that never trains: keep in bfloat16 what every pass would round to it."""
+
+
+@runtime_checkable
 class HasStoredNames(Protocol):
+    """With `stores_separately = True`, both also take any one array, or a region of one."""
+
     def to_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
         """Arrays for trained weights, under Hugging Face's names, with `lora_A` and `lora_B`."""
 
@@ -116,6 +138,12 @@ class Exportable(Protocol):
 class ExportsAs(Protocol):
     def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray], /) -> None:
         """`export`, in float32 or bfloat16, with `more` weights in the same file."""
+
+
+@runtime_checkable
+class StreamsWeights(Protocol):
+    def exported(self, dtype: str, /) -> Iterator[tuple[str, Array]]:
+        """What `export_as` writes. Every rank of a sharded model must go through it."""
 
 
 class PlainModel(NamedTuple):

@@ -25,7 +25,7 @@ from rlnn_core.language.model.adapters import SCORE
 from rlnn_core.language.model.folder import padding_id, read_json
 from rlnn_core.language.model.forward import Output
 from rlnn_core.language.model.policy import Arrays
-from rlnn_core.language.model.stored_names import SCORE_HEAD
+from rlnn_core.language.model.stored_names import VALUE_HEAD
 from rlnn_core.language.model.tokenizer import HubTokenizer
 from rlnn_core.language.offline_learner import OfflineLearner
 from rlnn_core.language.pairs import Pairs
@@ -102,7 +102,9 @@ class RewardModel(OfflineLearner[RewardModelConfig]):
             )
         super()._make_roles(gives)
         if self._start.origin is not None and (head := self._start.origin.score()) is not None:
-            self._actor.set_weights({**self.weights(), SCORE_HEAD: head})
+            self.runtime.set_weights(
+                self._actor.replica.trainable.modules[VALUE_HEAD], {"weight": head}
+            )
 
     def _update(self, examples: Sequence[Example], rate: float | None) -> Record:
         examples, sequences = self._sequences(examples)
@@ -125,7 +127,10 @@ class RewardModel(OfflineLearner[RewardModelConfig]):
         return Loss(value, pairs.metrics(chosen, rejected))
 
     def _export_model(self, folder: Path) -> None:
-        self._actor.export(folder, self.config.export_dtype, {SCORE: self.weights()[SCORE_HEAD]})
+        head = self.runtime.weights(self._actor.replica.trainable.modules[VALUE_HEAD])["weight"]
+        self._actor.export(folder, self.config.export_dtype, {SCORE: head})
+        if self.runtime.ranks.rank:
+            return
         config = read_json(folder / "config.json")
         kinds = (
             x.removesuffix("ForCausalLM").removesuffix("LMHeadModel")

@@ -14,6 +14,7 @@ from rlnn_core.language.data.examples import Prompt
 from rlnn_core.language.data.tables import Source
 from rlnn_core.language.data.task import Examples
 from rlnn_core.language.model.forward import Output
+from rlnn_core.language.model.memory_estimate import advising
 from rlnn_core.language.model_learner import ModelLearner
 from rlnn_core.language.model_makers import ModelMakers
 from rlnn_core.learner import Record
@@ -37,7 +38,8 @@ class RoleLearner(ModelLearner[C, Examples]):
 
         It is taken on the first `eval_samples` of one shuffle of the held-out rows.
         """
-        return float(self._held_out_metrics().get(self._scored_by, 0.0))
+        with advising(self._footprint):
+            return float(self._held_out_metrics().get(self._scored_by, 0.0))
 
     def reply(self, prompts: Sequence[Prompt], *, max_new_tokens: int = 128) -> list[str]:
         """The greedy reply to each prompt. A chat's last message is dropped if it is a reply."""

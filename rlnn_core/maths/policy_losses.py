@@ -10,6 +10,7 @@ from rlnn_core.maths import kinks
 from rlnn_core.maths.kl import Estimator, check_estimator, kl_per_token
 from rlnn_core.maths.metrics import token_means
 from rlnn_core.maths.reductions import Reduce, read_rows, reduce_tokens
+from rlnn_core.maths.sampler import MAX_BEHAVIOR_WEIGHT, behavior_weights
 from rlnn_core.maths.surrogates import Level, RatioClip, Reinforce, Surrogate, Tokens
 from rlnn_core.records import Loss
 
@@ -123,6 +124,49 @@ def ppo_policy_loss(
     surrogate = RatioClip(clip_eps, clip_eps_high=clip_eps_high, dual_clip=dual_clip)
     tokens, _ = _read_tokens(call, "token", advantages_per)
     losses, _ = surrogate.per_token(tokens)
+    return call.result(reduce_tokens(call, losses, tokens.counted, reduce, denominator))
+
+
+def decoupled_policy_loss(
+    log_probs: A,
+    old_log_probs: A,
+    sampler_log_probs: A,
+    advantages: A,
+    mask: A | None = None,
+    *,
+    clip_eps: float = 0.2,
+    clip_eps_high: float | None = None,
+    max_weight: float = MAX_BEHAVIOR_WEIGHT,
+    advantages_per: Per = "token",
+    reduce: Reduce = "token_mean",
+    denominator: A | float | None = None,
+) -> A:
+    """PPO on stale samples (Hilton et al. 2022), as AReaL has it (Fu et al. 2025).
+
+        w · 1[w ≤ max_weight] · `ppo_policy_loss`      w = exp(old_log_probs − sampler_log_probs)
+
+    `old_log_probs` are the proximal policy's, which is the trainer's before this update, and
+    `sampler_log_probs` the behaviour policy's. A token over `max_weight` still counts in the
+    denominator. The gradient flows to `log_probs` alone.
+
+    >>> import numpy as np
+    >>> now, then = np.log([0.4, 0.9]), np.log([0.2, 0.1])
+    >>> round(float(decoupled_policy_loss(now, now, then, np.ones(2))), 6)
+    -1.0
+    """
+    call = Call(
+        log_probs=log_probs,
+        old_log_probs=old_log_probs,
+        sampler_log_probs=sampler_log_probs,
+        advantages=advantages,
+        mask=mask,
+    )
+    call.same_shape("sampler_log_probs")
+    most = checks.number("max_weight", max_weight, checks.POSITIVE_LIMIT)
+    tokens, old = _read_tokens(call, "token", advantages_per)
+    drawn = call.constant("sampler_log_probs", tokens.counted)
+    losses, _ = RatioClip(clip_eps, clip_eps_high=clip_eps_high).per_token(tokens)
+    losses = losses * behavior_weights(old, drawn, most=most).weights
     return call.result(reduce_tokens(call, losses, tokens.counted, reduce, denominator))
 
 

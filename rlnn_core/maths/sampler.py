@@ -72,3 +72,16 @@ def sampler_weights(
     if level == "row":
         weights = zero_masked(xp, weights * xp.ones_like(token_gap), counted)
     return SamplerWeights(call.result(weights), call.result(size))
+
+
+MAX_BEHAVIOR_WEIGHT = 5.0
+
+
+def behavior_weights(
+    proximal_log_probs: A,
+    behavior_log_probs: A,
+    mask: A | None = None,
+    most: float = MAX_BEHAVIOR_WEIGHT,
+) -> SamplerWeights[A]:
+    """Those of `decoupled_policy_loss`."""
+    return sampler_weights(proximal_log_probs, behavior_log_probs, mask, high=most, outside="zero")

@@ -40,8 +40,12 @@ class LanguageJob(ModelJob[LanguageConfig, _Learner]):
         config = self.config
         if not training:
             config = replace(config, executor="local", ray_address=None, ray_gpus=0.0)
+            usual = LanguageConfig.sampler_timeout
+            config = replace(config, sampler_url=None, sampler_folder=None, sampler_timeout=usual)
         if not training and isinstance(config, GRPOConfig):
-            config = replace(config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=False)
+            config = replace(
+                config, kl_coeff=0.0, quantize_for_rollouts=False, use_compile=config.shard
+            )
         learner: Callable[..., _Learner] = bind(_LEARNERS[self.algorithm], engine)
         return learner(config, data=self._read, device=device)
 

@@ -4,12 +4,20 @@ import shlex
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Generic
 
 from tqdm import tqdm
 
-from rlnn_core.errors import ConfigError, DivergedError, RewardError, RunFolderError, WorkerError
+from rlnn_core.errors import (
+    ConfigError,
+    DivergedError,
+    RewardError,
+    RunFolderError,
+    SamplerError,
+    WorkerError,
+)
+from rlnn_core.interruption import INTERRUPTION, Abandoned
 from rlnn_core.learner import Callback, Record
 from rlnn_core.ranks import Ranks
 from rlnn_core.runs import trust
@@ -65,18 +73,21 @@ class Loop(Generic[C, L]):
             if trained:
                 self._save()
         try:
-            with stopping_gently(learner.stop) as signals:
-                self._learn()
+            with stopping_gently(self._stop) as signals:
+                with suppress(Abandoned):
+                    self._learn()
                 self._save()
         except (DivergedError, WorkerError, RunFolderError) as error:
             raise type(error)(f"{error}. {self._what_is_kept()}") from error
-        except (RewardError, _CallbackError) as error:  # Between updates, the weights are sound.
-            self._save()
-            kind = RewardError if isinstance(error, RewardError) else ConfigError
+        except (RewardError, SamplerError, _CallbackError) as error:
+            self._save()  # Between updates, the weights are sound.
+            kind = ConfigError if isinstance(error, _CallbackError) else type(error)
             raise kind(f"{error}. The run is saved: mend that, and {self._resume}") from error
         except SystemExit:
             self._save()
             raise
+        finally:
+            INTERRUPTION.is_requested = False
         if signals := max(self._ranks.gather(signals)):
             print(f"rlnn: saved at {job.unit} {learner.steps}; {self._resume}", file=TERMINAL.err)
             return _KILLED_BY_SIGNAL + signals[0]
@@ -88,6 +99,12 @@ class Loop(Generic[C, L]):
         self._best.consider({**self._latest, "score": score}, self._notes())
         self._summarise(score)
         return 0
+
+    def _stop(self) -> None:
+        """A launcher soon kills what it has signalled, so its ranks do not finish the update."""
+        self._learner.stop()
+        if self._ranks.size > 1:
+            INTERRUPTION.request()
 
     @property
     def _resume(self) -> str:

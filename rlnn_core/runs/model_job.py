@@ -169,6 +169,8 @@ def _anchored(config: C) -> C:
     own = vars(config)
     changes: dict[str, Any] = {name: anchored(own[name]) for name in _PATHS if name in own}
     changes |= {key: tuple(map(anchored_function, own[key])) for key in _FUNCTIONS if key in own}
+    if folder := own.get("sampler_folder"):
+        changes["sampler_folder"] = str(Path(folder).expanduser().absolute())
     if factory := own.get("environment_factory"):
         changes["environment_factory"] = anchored_function(factory)
     if (config.chat_template or "").endswith(".jinja"):

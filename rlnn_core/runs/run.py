@@ -11,6 +11,7 @@ from rlnn_core.config.references import find_function
 from rlnn_core.config.run import RunConfig
 from rlnn_core.errors import CheckpointError, ConfigError, require_extra
 from rlnn_core.learner import Callback, Record
+from rlnn_core.memory_limit import share_gpus
 from rlnn_core.ranks import is_follower, launcher
 from rlnn_core.runs import hardware, trust
 from rlnn_core.runs.algorithms import ALGORITHMS
@@ -135,7 +136,8 @@ def _job(
     if (launched := launcher()) is not None:
         if not hasattr(config, "data_parallel") or config.backend not in (None, launched[0]):
             raise ConfigError(
-                f"this launcher runs ppo, grpo, token-ppo or mrl with --backend {launched[0]}"
+                "this launcher runs ppo, mrl and the learners of language models, with "
+                f"--backend {launched[0]}"
             )
         config = replace(config, backend=launched[0], data_parallel=True)  # type: ignore[call-arg]
     job: Job[RunConfig, RunLearner] = pkgutil.resolve_name(ALGORITHMS[algorithm].job)(
@@ -157,11 +159,18 @@ def _callbacks(config: RunConfig) -> list[Callback]:
 
 
 def _build(job: Job[C, L], *, training: bool = True) -> L:
+    if getattr(job.config, "executor", None) == "ray":
+        share_gpus()
     engine, device = hardware.choose(
         job.config.backend or job.preferred_backend(), job.config.device
     )
     job.config = replace(job.config, backend=engine.name, device=device)
-    learner = job.build(engine, device, training=training)
+    estimates = logging.getLogger("rlnn.memory")
+    estimates.setLevel(logging.INFO if training else logging.ERROR)
+    try:
+        learner = job.build(engine, device, training=training)
+    finally:
+        estimates.setLevel(logging.NOTSET)
     learner._in_a_run = True
     if training and (advice := learner.runtime.advice()):
         _log.warning(advice)

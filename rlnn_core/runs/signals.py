@@ -26,10 +26,10 @@ def stopping_gently(stop: Callable[[], None]) -> Iterator[list[int]]:
         restore()
         if _HANG_UP in usual:  # A closing terminal and its shell each send one.
             signal.signal(_HANG_UP, signal.SIG_IGN)
-        stop()
         # Unbuffered, since this may have cut into a print.
         with suppress(OSError):
             os.write(_STDERR, b"\nrlnn: saving after this step; interrupt again to quit at once\n")
+        stop()
 
     if threading.current_thread() is threading.main_thread():
         numbers = {signal.SIGINT, signal.SIGTERM}

@@ -25,15 +25,17 @@ SIGNATURE = "signature.json"
 _PASS_ARGUMENTS = (
     "chat_template_kwargs",
     "ray_address",
+    "sampler_url",
+    "sampler_folder",
     "env_kwargs",
     "wrappers",
     "trackers",
     "tools",
     "environment_factory",
 )
-"""Their values reach other code as they are. A Ray cluster answers with pickles, and a stranger's
-model would choose the arguments of a tool."""
-_ONLY_IN_TRAINING = ("callbacks", "ray_address", "trackers")
+"""Their values reach other code as they are. A Ray cluster answers with pickles, a server is sent
+the prompts and the key, and a stranger's model would choose the arguments of a tool."""
+_ONLY_IN_TRAINING = ("callbacks", "ray_address", "sampler_url", "sampler_folder", "trackers")
 _GIVEN_TO_REWARDS = {"prompts", "completions", "completion_ids"}
 _log = logging.getLogger("rlnn")
 

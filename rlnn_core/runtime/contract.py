@@ -195,8 +195,16 @@ class Repeating(Protocol):
         """In staged code, `fn(*holders, row)` for each row of `inputs`, with outputs stacked."""
 
 
+@runtime_checkable
+class Broadcasts(Protocol):
+    def broadcast(self, module: Module) -> None:
+        """Give `module` rank 0's weights, in place and an array at a time."""
+
+
 def as_on_rank_zero(runtime: Runtime, module: Module) -> Module:
     """`module`, given rank 0's weights."""
-    if runtime.ranks.size > 1:
+    if runtime.ranks.size > 1 and isinstance(runtime, Broadcasts):
+        runtime.broadcast(module)
+    elif runtime.ranks.size > 1:
         runtime.set_weights(module, runtime.ranks.first(lambda: runtime.weights(module)))
     return module

@@ -19,6 +19,7 @@ from rlnn_core.maths.adam import adamw_step
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import CLIP_EPS, Adam, Forward, Runtime, rate_factor, require_module
+from rlnn_core.runtime.large import Shardable
 from rlnn_core.trees import map_leaves
 
 R = TypeVar("R")
@@ -53,10 +54,14 @@ def _differentiates(engine: BaseEngine, name: str) -> bool:
 
 
 def start_runtime(
-    engine: BaseEngine, device: str | None, *, data_parallel: bool = False
+    engine: BaseEngine, device: str | None, *, data_parallel: bool = False, shard: bool = False
 ) -> Runtime:
     runtime = with_default_runtime(engine).runtime(device)
-    return runtime.parallel() if data_parallel else runtime
+    if not shard:
+        return runtime.parallel() if data_parallel else runtime
+    if not isinstance(runtime, Shardable):
+        raise BackendError(f"shard=true needs torch or jax; on {engine.name}, set shard=false")
+    return runtime.sharded()
 
 
 class PlainModule:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from rlnn_core.errors import CheckpointError
+from rlnn_core.storage.pieces import Deferred, Stored
 
 State: TypeAlias = dict[str, Any]
 
@@ -16,6 +17,17 @@ class Stateful(Protocol):
     def state(self) -> State: ...
 
     def restore(self, state: State) -> None: ...
+
+
+@runtime_checkable
+class Defers(Protocol):
+    def deferred_state(self) -> State:
+        """With large arrays as `Deferred`. For each of those, `restore` takes a `Stored`."""
+
+
+def state_in_place(part: Stateful) -> State:
+    """To be written or compared at once, before the part changes."""
+    return part.deferred_state() if isinstance(part, Defers) else part.state()
 
 
 def nested(states: Mapping[str, Mapping[str, object]]) -> State:
@@ -37,9 +49,10 @@ def require_layout(
         raise CheckpointError(f"{source} holds {extra[0]}: it is for other networks or settings")
     for name, expected in own.items():
         found, skipped = stored[name], int(name.startswith(growing))
-        if type(found) is not type(expected):
+        if type(found) is not (Stored if isinstance(expected, Deferred) else type(expected)):
             raise CheckpointError(f"{name} in {source} is not of type {type(expected).__name__}")
-        if isinstance(found, np.ndarray) and found.shape[skipped:] != expected.shape[skipped:]:
+        is_array = isinstance(found, np.ndarray | Stored)
+        if is_array and found.shape[skipped:] != expected.shape[skipped:]:
             raise CheckpointError(
                 f"{name} in {source} has shape {found.shape}, but {expected.shape} is needed: "
                 "it is for another environment or network"

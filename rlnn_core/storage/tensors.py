@@ -1,8 +1,9 @@
 """Named arrays in one versioned safetensors file."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,26 @@ FORMAT_VERSION = 1
 _DTYPES = {"BOOL": "?", "BF16": "<u2"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "FIU" for size in (1, 2, 4, 8)
 }
+
+
+class OnDisk(NamedTuple):
+    """One array of a safetensors file. bfloat16 comes as its 16 bits."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def view(self, content: HostArray | None = None) -> HostArray:
+        """Without the file's `content`, what is read counts as memory only while the view lasts."""
+        content = content_of(self.path) if content is None else content
+        size = math.prod(self.shape) * np.dtype(self.dtype).itemsize
+        return content[self.offset : self.offset + size].view(self.dtype).reshape(self.shape)
+
+
+def content_of(path: Path) -> HostArray:
+    """Each of these keeps the file open, so views that last should share one."""
+    return np.asarray(np.memmap(path, np.uint8, "c"))
 
 
 def write_tensors(path: Path, arrays: Mapping[str, HostArray]) -> None:
@@ -39,16 +60,19 @@ def write_tensors(path: Path, arrays: Mapping[str, HostArray]) -> None:
     replace_file(path, write)
 
 
-def read_tensors(
-    path: Path, wanted: Callable[[str], bool] = lambda name: True
-) -> dict[str, HostArray]:
+def read_tensors(path: Path) -> dict[str, HostArray]:
     """Views of the file, so that loading a replay buffer takes no second buffer's memory."""
-    metadata, arrays = mapped(path, CheckpointError)
+    return _viewed(path, find_tensors(path))
+
+
+def find_tensors(path: Path) -> dict[str, OnDisk]:
+    """In a file that `write_tensors` wrote."""
+    metadata, arrays = on_disk(path, CheckpointError)
     version = metadata.get("format_version", "")
     require_version(
         path, int(version) if version.isdecimal() else None, FORMAT_VERSION, CheckpointError
     )
-    return {name: x for name, x in arrays.items() if wanted(name)}
+    return arrays
 
 
 def as_float32(array: HostArray) -> HostArray:
@@ -58,7 +82,13 @@ def as_float32(array: HostArray) -> HostArray:
 
 
 def mapped(path: Path, error: type[RlnnError]) -> tuple[dict[str, str], dict[str, HostArray]]:
-    """Any safetensors file's metadata, and views of its arrays. bfloat16 comes as its 16 bits.
+    """Any safetensors file's metadata, and views of its arrays."""
+    metadata, arrays = on_disk(path, error)
+    return metadata, _viewed(path, arrays)
+
+
+def on_disk(path: Path, error: type[RlnnError]) -> tuple[dict[str, str], dict[str, OnDisk]]:
+    """Any safetensors file's metadata, and the places of its arrays.
 
     safetensors reads and checks the layout. Its `get_tensor` is not used, because for NumPy that
     copies each array into memory and refuses bfloat16.
@@ -71,7 +101,7 @@ def mapped(path: Path, error: type[RlnnError]) -> tuple[dict[str, str], dict[str
             metadata = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             layout = [(name, x.get_dtype(), x.get_shape()) for name, x in slices.items()]
-        content = np.asarray(np.memmap(path, np.uint8, "c"))
+        length = path.stat().st_size
     except OSError as cause:
         raise error(f"cannot read {path}: {cause}") from cause
     except SafetensorError as cause:
@@ -81,8 +111,13 @@ def mapped(path: Path, error: type[RlnnError]) -> tuple[dict[str, str], dict[str
             raise error(f"{name} in {path} is of type {kind}, which rlnn cannot read")
     sizes = [math.prod(shape) * np.dtype(_DTYPES[kind]).itemsize for _, kind, shape in layout]
     # safetensors opens a file only if its arrays, in this order, run to its end with no gap.
-    start, arrays = len(content) - sum(sizes), {}
+    start, arrays = length - sum(sizes), {}
     for (name, kind, shape), size in zip(layout, sizes, strict=True):
-        arrays[name] = content[start : start + size].view(_DTYPES[kind]).reshape(shape)
+        arrays[name] = OnDisk(path, start, _DTYPES[kind], tuple(shape))
         start += size
     return metadata, arrays
+
+
+def _viewed(path: Path, arrays: Mapping[str, OnDisk]) -> dict[str, HostArray]:
+    content = content_of(path)
+    return {name: x.view(content) for name, x in arrays.items()}

@@ -35,6 +35,7 @@ class Decoder(nnx.Module):
 
     static_cache = True
     _padding: int | None = None
+    _recomputes = False
 
     def __init__(self, shape: Architecture, outer: Weights, layers: Weights) -> None:
         self.shape = shape
@@ -70,6 +71,14 @@ class Decoder(nnx.Module):
     def freeze_padding(self, token: int) -> None:
         self._padding = token
 
+    def checkpoint_activations(self) -> None:
+        self._recomputes = True
+
+    def narrow(self) -> None:
+        if all(isinstance(x, nnx.Param) for x in self.layers.values()):
+            for weight in (x for name, x in self.layers.items() if "_proj." in name):
+                weight.set_value(weight.get_value().astype(self.shape.dtype))
+
     def head(self) -> tuple[Array, None]:
         return self.outer[HEAD if HEAD in self.outer else EMBEDDING].get_value(), None
 
@@ -100,7 +109,8 @@ class Decoder(nnx.Module):
             turn = turns[0][index], turns[1][index]
             return _Layer(shape, weights)(x, turn, held, _seen(positions, visible, window))
 
-        x, new = jax.lax.scan(layer, x, (stacked, past, kinds, windows))
+        step = jax.checkpoint(layer, prevent_cse=False) if self._recomputes else layer
+        x, new = jax.lax.scan(step, x, (stacked, past, kinds, windows))
         return _rms_norm(x, self.outer[NORM].get_value(), shape), new
 
 

@@ -2,19 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import chain, product
 from pathlib import Path
+from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
-from rlnn_core.arrays import HostArray
+from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.language import LoRAConfig
-from rlnn_core.errors import ModelError
+from rlnn_core.errors import ConfigError, ModelError
 from rlnn_core.language.model.architecture import Settings, text_name, text_settings
 from rlnn_core.language.model.folder import (
     is_quantized,
@@ -23,7 +25,9 @@ from rlnn_core.language.model.folder import (
     write_config,
 )
 from rlnn_core.language.model.loading import resolve_targets
+from rlnn_core.language.model.weight_files import write_weights
 from rlnn_core.language.protocols import LoadOptions
+from rlnn_core.storage.tensors import OnDisk, on_disk
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.language.architecture import (
     Architecture,
@@ -33,10 +37,12 @@ from rlnn_jax.language.architecture import (
 )
 from rlnn_jax.language.decoder import EMBEDDING, HEAD, NORM, Decoder, Frozen, Weights
 
+T = TypeVar("T")
 _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 
 
 class PretrainedDecoder(Decoder):
+    stores_separately = True
     folder: Path
 
     def to_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
@@ -50,58 +56,77 @@ class PretrainedDecoder(Decoder):
         return stored
 
     def from_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
-        groups = zip(("outer", "layers"), _stacked(arrays), strict=True)
-        return {f"{group}.{name}": x for group, own in groups for name, x in own.items()}
+        outer, layers = _by_layer(arrays)
+        stacked = {f"layers.{name}": np.stack(own) for name, own in layers.items()}
+        return {f"outer.{name}": x for name, x in outer.items()} | stacked
 
     def export(self, folder: Path) -> None:
         self.export_as(folder, "float32", {})
 
     def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray]) -> None:
-        weights = self.to_stored(ENGINE.runtime().weights(self))
-        for layer in [name.removesuffix(".lora_A") for name in weights if name.endswith(".lora_A")]:
-            change = weights.pop(f"{layer}.lora_B") @ weights.pop(f"{layer}.lora_A")
-            weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + self.shape.lora_scale * change
-        weights = {
-            k: x.astype(jnp.dtype(dtype), copy=False) for k, x in {**weights, **more}.items()
-        }
-        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        added = {name: x.astype(jnp.dtype(dtype)) for name, x in more.items()}
+        save = partial(save_file, metadata={"format": "pt"})
+        write_weights(folder, chain(self.exported(dtype), added.items()), save)
         write_config(text_only_config(self.folder), folder, dtype)
+
+    def exported(self, dtype: str) -> Iterator[tuple[str, HostArray]]:
+        def of_layer(name: str, index: int) -> HostArray:
+            return ENGINE.to_numpy(self.layers[name].get_value()[index])
+
+        kind = jnp.dtype(dtype)
+        for name, weight in self.outer.items():
+            yield name, ENGINE.to_numpy(weight.get_value()).astype(kind, copy=False)
+        own = [name for name in self.layers if ".lora_" not in name]
+        for index, name in product(range(len(self.shape.windows)), own):
+            x, layer = of_layer(name, index), name.removesuffix(".weight")
+            if f"{layer}.lora_A" in self.layers:
+                change = of_layer(f"{layer}.lora_B", index) @ of_layer(f"{layer}.lora_A", index)
+                x = x + self.shape.lora_scale * change
+            yield f"model.layers.{index}.{name}", x.astype(kind, copy=False)
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> PretrainedDecoder:
     config, lora = read_config(folder), options.lora
     if is_quantized(config):
         raise ModelError(f"{folder} is quantised; use an unquantised model, or MLX if it is MLX's")
+    if options.four_bit:
+        raise ConfigError("JAX has no load_in_4bit; use Torch or MLX, or dtype=bfloat16")
     require_family(config.get("model_type"))
     settings = text_settings(folder)
     products = jnp.bfloat16 if options.bfloat16 else jnp.float32
     shape = Architecture.read(settings, lora.alpha / max(lora.rank, 1), products)
-    outer, layers = _stacked(_read_weights(folder, settings, options.headless))
-    kind, dtype = (Frozen, products) if lora.rank or options.headless else (nnx.Param, jnp.float32)
+    outer, layers = _by_layer(_find_weights(folder, settings, options.headless))
+    kind, dtype = (Frozen, products) if options.frozen else (nnx.Param, jnp.float32)
 
-    def held(
-        arrays: Mapping[str, HostArray],
-        kind: Callable[[jax.Array], nnx.Variable[jax.Array]],
-        dtype: DTypeLike,
-    ) -> Weights:
-        return {
-            k: kind(ENGINE.to_device(jax.device_put(x.astype(dtype)), device))
-            for k, x in arrays.items()
-        }
+    def placed(array: HostArray) -> Array:
+        return ENGINE.to_device(array, device)
 
-    adapters = held(_adapters(layers, linear_layers(settings), lora), nnx.Param, jnp.float32)
-    model = PretrainedDecoder(shape, held(outer, kind, dtype), held(layers, kind, dtype) | adapters)
+    outside: Weights = {k: kind(placed(_read([x], dtype)[0])) for k, x in outer.items()}
+    inside: Weights = {k: kind(placed(_read(x, dtype))) for k, x in layers.items()}
+    adapters = _adapters({k: x.shape for k, x in inside.items()}, linear_layers(settings), lora)
+    inside |= {name: nnx.Param(placed(x)) for name, x in adapters.items()}
+    model = PretrainedDecoder(shape, outside, inside)
     model.folder = folder
     return model
 
 
-def _read_weights(folder: Path, settings: Settings, headless: bool) -> dict[str, HostArray]:
+def _read(layers: Sequence[OnDisk], dtype: DTypeLike) -> HostArray:
+    """Stacked, with only one layer's part of the file in memory at a time."""
+    stack = np.empty((len(layers), *layers[0].shape), dtype)
+    for index, each in enumerate(layers):
+        x = each.view()
+        stack[index] = x.view(jnp.bfloat16) if x.dtype == np.uint16 else x
+    return stack
+
+
+def _find_weights(folder: Path, settings: Settings, headless: bool) -> dict[str, OnDisk]:
     """Exactly those that transformers would use."""
     files = sorted(folder.glob("model*.safetensors"))
-    found = {text_name(k): x for file in files for k, x in load_file(file).items()}
+    found = {text_name(k): x for file in files for k, x in on_disk(file, ModelError)[1].items()}
     needed = [EMBEDDING, NORM]
     # transformers unties a head that is stored and differs.
-    differs = HEAD in found and not np.array_equal(found[HEAD], found.get(EMBEDDING, ()))
+    both = [found[name].view() for name in (HEAD, EMBEDDING) if name in found]
+    differs = len(both) == 2 and not np.array_equal(both[0], both[1])
     if not headless and (differs or not settings["tie_word_embeddings"]):
         needed.append(HEAD)
     for index in range(settings["num_hidden_layers"]):
@@ -111,28 +136,26 @@ def _read_weights(folder: Path, settings: Settings, headless: bool) -> dict[str,
     return {name: found[name] for name in needed}
 
 
-def _stacked(arrays: Mapping[str, HostArray]) -> tuple[dict[str, HostArray], dict[str, HostArray]]:
+def _by_layer(arrays: Mapping[str, T]) -> tuple[dict[str, T], dict[str, list[T]]]:
     outer = {}
-    layers: dict[str, dict[int, HostArray]] = defaultdict(dict)
+    layers: dict[str, dict[int, T]] = defaultdict(dict)
     for name, array in arrays.items():
         if found := _IN_A_LAYER.fullmatch(name):
             layers[found[2]][int(found[1])] = array
         else:
             outer[name] = array
-    return outer, {
-        name: np.stack([own[i] for i in range(len(own))]) for name, own in layers.items()
-    }
+    return outer, {name: [own[i] for i in range(len(own))] for name, own in layers.items()}
 
 
 def _adapters(
-    layers: Mapping[str, HostArray], names: list[str], lora: LoRAConfig
+    shapes: Mapping[str, tuple[int, ...]], names: list[str], lora: LoRAConfig
 ) -> dict[str, HostArray]:
     if not lora.rank:
         return {}
     linear = {name.rpartition(".")[2]: name for name in names}
     adapters = {}
     for name in (linear[target] for target in resolve_targets(lora.targets, set(linear))):
-        depth, outputs, inputs = layers[f"{name}.weight"].shape
-        adapters[f"{name}.lora_A"] = np.zeros((depth, lora.rank, inputs))
-        adapters[f"{name}.lora_B"] = np.zeros((depth, outputs, lora.rank))
+        depth, outputs, inputs = shapes[f"{name}.weight"]
+        adapters[f"{name}.lora_A"] = np.zeros((depth, lora.rank, inputs), np.float32)
+        adapters[f"{name}.lora_B"] = np.zeros((depth, outputs, lora.rank), np.float32)
     return adapters

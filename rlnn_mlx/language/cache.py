@@ -44,6 +44,9 @@ class AttentionCache:
     def __init__(self, held: Held, masks: Masks) -> None:
         self.held, self.offset, self._masks = held, masks.offset, masks
 
+    def holding(self, held: Held) -> "AttentionCache":
+        return AttentionCache(held, self._masks)
+
     def make_mask(
         self, width: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str:
@@ -66,6 +69,13 @@ class RecurrentCache:
     @property
     def held(self) -> Held:
         return tuple(self._states[index] for index in range(len(self._states)))
+
+    @held.setter
+    def held(self, held: Held) -> None:
+        self._states = dict(enumerate(held))
+
+    def holding(self, held: Held) -> "RecurrentCache":
+        return RecurrentCache(held, self.lengths)
 
     def __getitem__(self, index: int) -> mx.array | None:
         return self._states.get(index)

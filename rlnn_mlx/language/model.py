@@ -1,8 +1,10 @@
 """An mlx-lm model, with its LoRA layers, as a `LanguageModel`."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +26,13 @@ from rlnn_core.language.model.architecture import Settings, require_known_recurr
 from rlnn_core.language.model.folder import text_only_config, write_config
 from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.model.logit_transform import LogitTransform
+from rlnn_core.language.model.weight_files import write_weights
 from rlnn_core.language.protocols import LoadOptions, PlainModel
 from rlnn_mlx.language.cache import AttentionCache, Held, Masks, RecurrentCache
 from rlnn_mlx.language.families import load_family
 from rlnn_mlx.language.layout import published
 from rlnn_mlx.language.mended_layers import FrozenPadding, mix_in
+from rlnn_mlx.language.recomputing import Recomputed
 from rlnn_mlx.modules import cloned
 
 _BITS, _GROUP_SIZE = 4, 64
@@ -38,6 +42,8 @@ _Cache = tuple[list[Held], mx.array]
 
 
 class MlxLmModel(Module):
+    stores_separately = True
+
     def __init__(self, lm: Any, folder: Path | None, settings: Settings, frozen_head: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.lm, self._folder, self.frozen_head = lm, folder, frozen_head
@@ -72,6 +78,15 @@ class MlxLmModel(Module):
         if (embedding := _body(self.lm).get("embed_tokens")) is not None:
             mix_in(embedding, FrozenPadding)
             embedding.padding = token
+
+    def checkpoint_activations(self) -> None:
+        for layer in self.lm.layers:
+            if not isinstance(layer, Recomputed):
+                mix_in(layer, Recomputed)
+
+    @property
+    def is_four_bit(self) -> bool:
+        return any("scales" in layer for layer in self.lm.modules())
 
     @property
     def is_narrow(self) -> bool:
@@ -115,14 +130,10 @@ class MlxLmModel(Module):
 
     def quantized(self) -> "MlxLmModel":
         """A 4-bit copy, or this model if it has no layer left to quantise."""
-
-        def fits(_: str, layer: Module) -> bool:
-            return hasattr(layer, "to_quantized") and layer.weight.shape[-1] % _GROUP_SIZE == 0
-
-        if not any(fits(*named) for named in self.lm.named_modules()):
+        if not any(_can_quantize(*named) for named in self.lm.named_modules()):
             return self
         twin = cloned(self)
-        quantize(twin, _GROUP_SIZE, _BITS, class_predicate=fits)
+        quantize(twin, _GROUP_SIZE, _BITS, class_predicate=_can_quantize)
         return twin
 
     def to_stored(self, arrays: Mapping[str, HostArray]) -> dict[str, HostArray]:
@@ -138,6 +149,20 @@ class MlxLmModel(Module):
         self.export_as(folder, "float32", {})
 
     def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray]) -> None:
+        added = {name: mx.array(x, getattr(mx, dtype)) for name, x in more.items()}
+        save = partial(mx.save_safetensors, metadata={"format": "pt"})
+        weights = chain(self.exported(dtype), added.items())
+        write_weights(folder, weights, lambda arrays, path: save(str(path), arrays))
+        config = text_only_config(self._folder) if self._folder else asdict(self.lm.args)
+        write_config(config, folder, dtype)
+
+    def exported(self, dtype: str) -> Iterator[tuple[str, mx.array]]:
+        """Nothing is computed until it is saved, and it is freed once its file is written."""
+        stored = self._merged()
+        for name in list(stored):
+            yield name, stored.pop(name).astype(getattr(mx, dtype))
+
+    def _merged(self) -> dict[str, mx.array]:
         """Unquantised, since rounding to 4 bits again would erase what the adapters learnt."""
         lm = cloned(self.lm)
         lm.set_dtype(mx.float32)
@@ -147,11 +172,7 @@ class MlxLmModel(Module):
         if adapted:
             lm.update_modules(tree_unflatten(adapted))
         weights = dict(tree_flatten(utils.dequantize_model(lm).parameters()))
-        stored = published(self._family, weights) | {k: mx.array(x) for k, x in more.items()}
-        stored = {name: x.astype(getattr(mx, dtype)) for name, x in stored.items()}
-        mx.save_safetensors(str(folder / "model.safetensors"), stored, {"format": "pt"})
-        config = text_only_config(self._folder) if self._folder else asdict(self.lm.args)
-        write_config(config, folder, dtype)
+        return published(self._family, weights)
 
     def _caches(self, past: list[Held], masks: Masks, lengths: mx.array | None) -> list[_Layer]:
         return [
@@ -175,12 +196,14 @@ class MlxLmModel(Module):
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> MlxLmModel:
-    (lm, settings), lora = load_family(folder, options.headless), options.lora
-    frozen = lora.rank > 0 or options.headless
+    (lm, settings), frozen = load_family(folder, options.headless), options.frozen
     narrow = options.bfloat16 and frozen
     if narrow and device == "cpu" and any(isinstance(x, SwitchLinear) for x in lm.modules()):
         raise ModelError("on a CPU, MLX runs a mixture of experts only with dtype='float32'")
     lm.set_dtype(mx.bfloat16 if narrow else mx.float32)
+    for layer in lm.layers if options.four_bit else ():
+        quantize(layer, _GROUP_SIZE, _BITS, class_predicate=_can_quantize)
+        mx.eval(layer.parameters())  # So that the whole model is never held unquantised.
     return _prepared(lm, folder, settings, options, frozen)
 
 
@@ -221,6 +244,10 @@ def _prepared(
     if not options.headless:
         model.measure_logit_transform()
     return model
+
+
+def _can_quantize(_: str, layer: Module) -> bool:
+    return hasattr(layer, "to_quantized") and layer.weight.shape[-1] % _GROUP_SIZE == 0
 
 
 def _body(lm: Any) -> Any:

@@ -4,25 +4,32 @@ import copy
 import inspect
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+from safetensors.torch import save_file
+from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LoRAConfig
-from rlnn_core.errors import ModelError
+from rlnn_core.errors import ModelError, require_extra
 from rlnn_core.language.model.adapters import odd_setting
 from rlnn_core.language.model.architecture import RECURRENT_LAYERS, has_recurrent_layers
 from rlnn_core.language.model.folder import as_ids, is_quantized, read_config, write_config
 from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.model.logit_transform import LogitTransform
+from rlnn_core.language.model.weight_files import write_weights
 from rlnn_core.language.protocols import LoadOptions, PlainModel
+from rlnn_torch.blocks import blocks_of
 from rlnn_torch.language.cache import Layers, as_cache, as_layers
+from rlnn_torch.language.merging import published
+from rlnn_torch.language.recomputing import recompute
 
 _REACHES = ("sliding_window", "attention_chunk_size", "window_size")
 
@@ -34,6 +41,8 @@ class _Cache(NamedTuple):
 
 
 class TransformersModel(torch.nn.Module):
+    stores_separately = True
+
     def __init__(self, lm: PreTrainedModel, bfloat16: bool) -> None:
         super().__init__()
         self.lm, self.is_narrow = lm, bfloat16
@@ -92,6 +101,20 @@ class TransformersModel(torch.nn.Module):
     def freeze_padding(self, token: int) -> None:
         self.lm.get_input_embeddings().padding_idx = token
 
+    def checkpoint_activations(self) -> None:
+        for block in blocks_of(self.lm):
+            recompute(block)
+
+    def narrow(self) -> None:
+        if self.is_narrow and all(p.requires_grad for p in self.parameters()):
+            for layer in (x for block in blocks_of(self.lm) for x in block.modules()):
+                if type(layer) is torch.nn.Linear:
+                    layer.bfloat16().requires_grad_(False)
+
+    @property
+    def is_four_bit(self) -> bool:
+        return any(hasattr(p, "quant_state") for p in self.parameters())
+
     def head(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         layer = self.lm.get_output_embeddings()
         return layer.weight, layer.bias
@@ -127,14 +150,17 @@ class TransformersModel(torch.nn.Module):
         self.export_as(folder, "float32", {})
 
     def export_as(self, folder: Path, dtype: str, more: Mapping[str, HostArray]) -> None:
-        lm, kind = self.lm, getattr(torch, dtype)
-        if hasattr(lm, "peft_config"):
-            lm = _merged(copy.deepcopy(lm).to("cpu", torch.float32)).to(kind)
-        elif any(x.dtype != kind for x in lm.parameters()):
-            lm = copy.deepcopy(lm).to("cpu", kind)
-        added = {name: torch.tensor(x, dtype=kind) for name, x in more.items()}
-        lm.save_pretrained(folder, state_dict=lm.state_dict() | added if added else None)
+        added = {name: torch.tensor(x, dtype=getattr(torch, dtype)) for name, x in more.items()}
+        save = partial(save_file, metadata={"format": "pt"})
+        write_weights(folder, chain(self.exported(dtype), added.items()), save)
+        config = copy.deepcopy(self.lm.config)
+        config.architectures = [type(self.lm).__name__]
+        config.save_pretrained(folder)
+        self.lm.generation_config.save_pretrained(folder)
         write_config(read_config(folder), folder, dtype)
+
+    def exported(self, dtype: str) -> Iterator[tuple[str, torch.Tensor]]:
+        return published(self.lm, getattr(torch, dtype))
 
     def _run(
         self, token_ids: torch.Tensor, layers: Layers, filled: int, **inputs: torch.Tensor
@@ -147,22 +173,38 @@ class TransformersModel(torch.nn.Module):
         return output.last_hidden_state, as_layers(past)
 
     def _precision(self, like: torch.Tensor) -> torch.autocast:
-        return torch.autocast(like.device.type, torch.bfloat16, enabled=self.is_narrow)
+        """Its cache would hold a cast of every weight, though a pass uses each only once."""
+        kind = like.device.type
+        return torch.autocast(kind, torch.bfloat16, enabled=self.is_narrow, cache_enabled=False)
 
 
 def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
     if is_quantized(read_config(folder)):
         raise ModelError(f"{folder} is quantised; use an unquantised model, or MLX if it is MLX's")
-    lora = options.lora
-    dtype = (
-        torch.bfloat16 if options.bfloat16 and (lora.rank or options.headless) else torch.float32
-    )
+    dtype = torch.bfloat16 if options.bfloat16 and options.frozen else torch.float32
     lm, report = (AutoModel if options.headless else AutoModelForCausalLM).from_pretrained(
-        folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        folder,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        **(_in_four_bits(dtype, device) if options.four_bit else {}),
     )
+    for layer in lm.modules() if options.four_bit else ():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):  # That kernel has no backward pass.
+            layer.support_avx512bf16_for_cpu = False
     if report["missing_keys"]:
         raise ModelError(f"{folder} lacks the weight {min(report['missing_keys'])}")
     return _prepared(lm, options)
+
+
+def _in_four_bits(dtype: torch.dtype, device: str) -> dict[str, object]:
+    """QLoRA's NF4 (Dettmers et al. 2023), a layer at a time as it is read."""
+    require_extra("qlora", "bitsandbytes")
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": settings, "device_map": {"": device}}
 
 
 def wrap(model: object, lora: LoRAConfig) -> PlainModel | None:
@@ -214,19 +256,6 @@ def _prepared(lm: PreTrainedModel, options: LoadOptions) -> TransformersModel:
         )
         inject_adapter_in_model(settings, lm)
     for parameter in lm.parameters():
-        if parameter.requires_grad and (lora.rank or not options.headless):
+        if parameter.requires_grad and (lora.rank or not options.frozen):
             parameter.data = parameter.data.float()
     return model
-
-
-def _merged(lm: PreTrainedModel) -> PreTrainedModel:
-    from peft.tuners.lora import LoraLayer
-
-    adapted = [(name, x) for name, x in lm.named_modules() if isinstance(x, LoraLayer)]
-    for _, layer in adapted:
-        layer.merge()
-    for name, layer in adapted:
-        if not name.endswith(".base_layer"):  # Joined experts have one adapter inside another.
-            lm.set_submodule(name, layer.get_base_layer())
-    del lm.peft_config
-    return lm

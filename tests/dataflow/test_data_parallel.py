@@ -1,36 +1,22 @@
 """Two ranks give the update of one process: with unequal tokens, and with an empty shard."""
 
 import json
-import socket
 import sys
 
 import numpy as np
 import pytest
 from isolated import run_isolated
+from launching import on_two_ranks
 from on_ranks import results
 
 from rlnn_core.ranks import Ranks
 
 
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
-
-
 def launch(backend, folder, cwd):
-    script, ports = ["-m", "on_ranks", backend, folder], free_ports(2)
+    script = ["-m", "on_ranks", backend, folder]
     if backend == "jax":
         return run_isolated(sys.executable, *script, cwd=cwd, env={"JAX_NUM_CPU_DEVICES": "2"})
-    if backend == "torch":
-        local = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={ports[0]}"]
-        return run_isolated(sys.executable, "-m", "torch.distributed.run", *local, *script, cwd=cwd)
-    (cwd / "hosts.json").write_text(json.dumps([[f"127.0.0.1:{port}"] for port in ports]))
-    both = 'MLX_RANK=1 "$@" & MLX_RANK=0 "$@" && wait $!'
-    command = ["sh", "-c", both, "sh", sys.executable, *script]
-    return run_isolated(*command, cwd=cwd, env={"MLX_HOSTFILE": "hosts.json"})
+    return on_two_ranks(backend, *script, cwd=cwd)
 
 
 @pytest.mark.slow

@@ -305,6 +305,8 @@ CHANGES = {
 }
 # Each has a test of its own, here or among those of runs and of data.
 ELSEWHERE = {
+    *("activation_checkpointing", "load_in_4bit", "shard", "max_staleness"),
+    *("sampler_url", "sampler_folder", "sampler_timeout"),
     *("trackers", "tracker_project", "chat_template", "log_samples", "eval_generations"),
     *("export_merged", "export_dtype", "adapter_format", "mask_truncated_completions"),
     *("tools", "environment_factory", "max_turns", "tool_timeout", "stop_strings"),

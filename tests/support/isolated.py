@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -30,8 +31,11 @@ def _prefix():
     return prefix if works else []
 
 
-def run_isolated(*command, cwd, env=(), timeout=1500):
-    """The timeout is for hangs. MLX can take minutes to build its kernels on a slow machine."""
+def run_isolated(*command, cwd, env=(), timeout=1500, status=0):
+    """The timeout is for hangs. MLX can take minutes to build its kernels on a slow machine.
+
+    A `status` of None is any failure.
+    """
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     variables = {
         "PYTHONPATH": path,
@@ -54,5 +58,9 @@ def run_isolated(*command, cwd, env=(), timeout=1500):
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             raise
-    assert process.returncode == 0, output[-4000:]
+    assert process.returncode if status is None else process.returncode == status, output[-4000:]
     return output
+
+
+if __name__ == "__main__":
+    sys.exit(subprocess.run([*_prefix(), *sys.argv[1:]]).returncode)

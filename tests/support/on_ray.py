@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 import time
+from contextlib import closing
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -82,7 +84,30 @@ def language_model(folder):
     print("a killed run resumes to the same losses")
 
 
-if __name__ == "__main__":
+def preallocates(completions):
+    return [float(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] != "false")] * len(completions)
+
+
+def other_backends(folder):
+    from tiny_models import grpo, sevens, token_ppo
+
+    for backend, make in (("torch", token_ppo), ("jax", token_ppo), ("mlx", grpo)):
+        rl, found = import_module(f"rlnn_{backend}"), []
+        for executor in ("local", "ray"):
+            settings = {"executor": executor, "learning_rate": 1e-4}
+            rewards = [sevens, preallocates] if executor == "ray" else [sevens]
+            with closing(make(rl, folder, settings, rewards=rewards)) as agent:
+                records = [agent.step() for _ in range(2)]
+                agent.save("saved")
+                agent.load("saved")
+            found.append([x[k] for x in records for k in ("loss", "grad_norm", "reward_mean")])
+        assert found[1] == pytest.approx(found[0], rel=1e-4, abs=1e-6)
+        print(f"{backend} agrees")
+
+
+if __name__ == "__main__" and sys.argv[2:] == ["backends"]:
+    other_backends(sys.argv[1])
+elif __name__ == "__main__":
     meetings = [
         call(own, model=role, fn="meet", args={"folder": os.getcwd(), "own": own, "other": other})
         for role, own, other in (("fixed", "left", "right"), ("ema", "right", "left"))

@@ -174,7 +174,9 @@ SMALL = GRPOConfig(
 
 
 def grpo(rl, folder, settings=None, **parts):
-    return rl.GRPO(replace(SMALL, model_name=folder, **settings or {}), **{"data": ROWS, **parts})
+    return rl.GRPO(
+        replace(SMALL, **{"model_name": folder, **(settings or {})}), **{"data": ROWS, **parts}
+    )
 
 
 def actor(agent):

@@ -324,6 +324,14 @@ MUTANTS = (
         "sac_actor_loss",
     ),
     Mutant(
+        "a stale token's weight is clipped, and not dropped",
+        "sampler-mismatch",
+        "sampler:behavior_weights",
+        "'zero'",
+        "'clip'",
+        "decoupled_policy_loss",
+    ),
+    Mutant(
         "row advantages run along time",
         "silent-broadcast",
         "reductions:read_rows",

@@ -15,7 +15,7 @@ from rlnn_conformance.oracle.balls import (
     where,
 )
 from rlnn_conformance.oracle.distributions import softmax
-from rlnn_conformance.oracle.kl import BOUND, estimate, ratio_of
+from rlnn_conformance.oracle.kl import BOUND, estimate, ratio_of, sampler_weights
 from rlnn_conformance.oracle.reductions import aggregate, masked
 from rlnn_conformance.oracle.sums import total
 from rlnn_conformance.oracle.tables import Table, counted
@@ -115,6 +115,12 @@ def clipped_policy_loss(**case: Any) -> tuple[Ball, ...]:
 
 def ppo_policy_loss(**case: Any) -> Ball:
     return clipped_policy_loss(**case)[0]
+
+
+def decoupled_policy_loss(sampler_log_probs: Ball, max_weight: float = 5.0, **case: Any) -> Ball:
+    old, mask = case["old_log_probs"], case.get("mask")
+    weights, _ = sampler_weights(old, sampler_log_probs, mask, high=max_weight, outside="zero")
+    return ppo_policy_loss(weights=weights, **case)
 
 
 def reinforce_loss(log_probs: Ball, **case: Any) -> Ball:

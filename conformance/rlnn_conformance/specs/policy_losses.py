@@ -39,6 +39,12 @@ def _ppo(draw: Draw) -> Case:
     return {**_batch(draw), **draw.options(**_SURROGATES["RatioClip"])}
 
 
+def _decoupled(draw: Draw) -> Case:
+    case = _batch(draw)
+    stale = {"sampler_log_probs": draw.near(case["old_log_probs"])}
+    return {**case, **stale, **draw.options(**_CLIPS, max_weight=(1.3, 2.0))}
+
+
 def _any_axes(draw: Draw) -> Case:
     case, name = _batch(draw), draw.choice(*_SURROGATES)
     case["surrogate"] = (name, draw.options(**_SURROGATES[name]))
@@ -151,6 +157,19 @@ SPECS = (
         outputs=_ANY.outputs,
         metrics=len(METRICS),
         as_function=as_loss(_ARRAYS, METRICS),
+    ),
+    replace(
+        _PPO,
+        name="decoupled_policy_loss",
+        draw=_decoupled,
+        oracle=oracle.decoupled_policy_loss,
+        stated=(
+            Stated(
+                "a token whose weight is over the limit is dropped, and still counts",
+                {**_ON_POLICY, "sampler_log_probs": [[-1.0, -3.0, -1.0]]},
+                gradient=[[-1.0, 0.0, 0.0]],
+            ),
+        ),
     ),
     Spec(
         "reinforce_loss",

@@ -47,10 +47,13 @@ class Agent:
         return cls(config, tokenizer, toolkit) if toolkit or config.stop_strings else None
 
     def begin(self, round_: object) -> None:
-        """Environments stay as their episodes left them, for the rewards, until another round."""
+        """Environments stay as their episodes left them, for the rewards, until another round.
+
+        With overlap, the rewards may be `max_staleness` rounds behind.
+        """
         if round_ != self._round:
             self._round = round_
-            self._toolkit.take_back()
+            self._toolkit.take_back(sparing=getattr(self._config, "max_staleness", 0))
 
     def close(self) -> None:
         self._toolkit.close()

@@ -62,7 +62,8 @@ class Toolkit:
             else {}
         )
         self._free: dict[str | None, list[Any]] = defaultdict(list)
-        self._lent: list[tuple[str | None, Any]] = []
+        self._lent: list[list[tuple[str | None, Any]]] = [[]]
+        """By round."""
         self.kinds = {name: self._kind(name) for name in self._factories}
         for schemas in self.all_schemas():
             names = [x["function"]["name"] for x in schemas]
@@ -77,7 +78,7 @@ class Toolkit:
 
     def __getstate__(self) -> dict[str, object]:
         """A worker makes its own environments."""
-        return {**vars(self), "_free": defaultdict(list), "_lent": []}
+        return {**vars(self), "_free": defaultdict(list), "_lent": [[]]}
 
     @property
     def gives_rewards(self) -> bool:
@@ -108,17 +109,19 @@ class Toolkit:
     def borrow(self, name: str | None) -> Any:
         """An environment that no other episode has until `take_back`."""
         environment = self._free[name].pop() if self._free[name] else self._made(name)
-        self._lent.append((name, environment))
+        self._lent[-1].append((name, environment))
         return environment
 
     def discard(self, environment: object) -> None:
         """A call that hung may yet change it."""
-        self._lent = [x for x in self._lent if x[1] is not environment]
+        self._lent = [[x for x in own if x[1] is not environment] for own in self._lent]
 
-    def take_back(self) -> None:
-        while self._lent:
-            name, environment = self._lent.pop()
-            self._free[name].append(environment)
+    def take_back(self, sparing: int = 0) -> None:
+        """Those of all but so many latest rounds. A new round begins."""
+        while len(self._lent) > sparing:
+            for name, environment in reversed(self._lent.pop(0)):
+                self._free[name].append(environment)
+        self._lent.append([])
 
     def close(self) -> None:
         """Only a text environment is closed, since another's `close` would be a tool."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from rlnn_core.batching import padded
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentTypeError
+from rlnn_core.interruption import INTERRUPTION
 from rlnn_core.language.model import packing
 from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.packing import Packed, Shapes, Tokens
@@ -22,6 +24,7 @@ from rlnn_core.maths.linear_scores import linear_log_probs
 from rlnn_core.nn.mlp import MLP
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Module, Runtime
+from rlnn_core.runtime.large import Sharded
 from rlnn_core.runtime.trainable import Modules, Trainable, stage
 
 Output: TypeAlias = Literal["log_probs", "values", "scores", "logits"]
@@ -95,6 +98,8 @@ class Replica:
             )
         self.runtime, self.config, self._gives = runtime, config, gives
         self.model = runtime.adopt(model, "model")
+        self.sharded_by = runtime if isinstance(runtime, Sharded) else None
+        """While this is set, all ranks must make each pass together."""
         modules = {MODEL: self.model}
         if gives == "values":
             head = MLP((model.head()[0].shape[1], 1), output_gain=0.0)
@@ -109,7 +114,9 @@ class Replica:
         # A model with a static cache compiles its own layers, whatever `use_compile` says.
         bucketed = self.compiled or has_static_cache(model)
         longest = min(config.max_new_tokens, config.max_completion_length)
-        self._shapes = Shapes(bucketed, config.max_prompt_length, longest, longest_row)
+        # A completion of one token needs no second pass, which other ranks would wait for.
+        narrowest = 2 if self.sharded_by else 1
+        self._shapes = Shapes(bucketed, config.max_prompt_length, longest, longest_row, narrowest)
         self.generate = Generator(
             runtime, self.model, config.sample_batch_size, config.max_prompt_length
         )
@@ -118,19 +125,41 @@ class Replica:
                 partial(self._scores, entropy), self.trainable, compiled=self.compiled
             )
         )
+        self._next_logits = stage(self._after_prompts, self.trainable, compiled=self.compiled)
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Meanwhile each rank has the whole model, and makes passes of its own."""
+        if (sharded := self.sharded_by) is None:
+            yield
+            return
+        with sharded.gathered(self.model):
+            self.sharded_by = None
+            try:
+                yield
+            finally:
+                self.sharded_by = sharded
+
+    def sharing(self, ranks: Ranks) -> Ranks:
+        """Those that share out rows, which for a sharded model are not the caller's choice."""
+        return ranks if self.sharded_by is None else self.sharded_by.row_ranks
 
     def outputs(self, modules: Modules, packed: Packed, **options: Any) -> Array:
         """Log-probs are under the settings of sampling, so that a ratio starts at 1."""
+        return self._through(partial(self._outputs, modules, packed, options))
+
+    def _through(self, run: Callable[[], Array]) -> Array:
+        return run() if self.sharded_by is None else self.sharded_by.through(self.model, run)
+
+    def _outputs(self, modules: Modules, packed: Packed, options: dict[str, Any]) -> Array:
         config, xp, model = self.config, self.runtime.engine.xp, modules[MODEL]
         packed = self.runtime.split(packed)
         hidden = packing.completion_hidden(self.runtime.engine, model, packed)
         if VALUE_HEAD in modules:
             return modules[VALUE_HEAD](xp.astype(hidden, xp.float32))[..., 0]
-        weight, bias = model.head()
         if self._gives == "logits":
-            logits = xp.astype(xp.astype(hidden, weight.dtype) @ weight.T, xp.float32)
-            logits = self._transform.apply(xp, logits if bias is None else logits + bias)
-            return logits / config.temperature
+            return self._logits(model, hidden) / config.temperature
+        weight, bias = model.head()
         options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
         options |= self._transform.options(config.temperature)
         return linear_log_probs(
@@ -155,35 +184,69 @@ class Replica:
 
         `rows` is the order to take them in. In a step's own, they round as they do in that step.
         """
-        count, width = len(sequences.prompts), sequences.width
-        tables = np.zeros((1 + entropy, count, width), np.float32)
-        for part, packed, _ in self.micro_batches(
-            sequences, sequences.share(rows or range(count), ranks), {}
-        ):
-            for table, output in zip(tables, self._staged(entropy)(packed), strict=True):
-                values = self.runtime.engine.to_numpy(output)[: len(part), :width]
-                table[part, : values.shape[1]] = values
-        return list(np.where(sequences.mask(), np.sum(ranks.gather(tables), axis=0), 0))
+        count, width, ranks = len(sequences.prompts), sequences.width, self.sharing(ranks)
+
+        def own_tables() -> HostArray:
+            tables = np.zeros((1 + entropy, count, width), np.float32)
+            for part, packed, _ in self.micro_batches(sequences, rows or range(count), {}, ranks):
+                for table, output in zip(tables, self._staged(entropy)(packed), strict=True):
+                    values = self.runtime.engine.to_numpy(output)[: len(part), :width]
+                    table[part, : values.shape[1]] = values
+            return tables
+
+        return list(np.where(sequences.mask(), np.sum(ranks.each(own_tables), axis=0), 0))
+
+    def next_logits(self, prompts: Sequence[Tokens]) -> HostArray:
+        """After each prompt, before any temperature. Every rank gets them all."""
+        packed = packing.pack(prompts, [[0]] * len(prompts), self._shapes)
+        return np.array(self.runtime.engine.to_numpy(self._next_logits(packed))[: len(prompts)])
 
     def run(self, packed: Packed) -> Array:
         """One micro-batch's outputs, with no gradient, left on the device."""
         return self._staged(False)(packed)[0]
 
     def micro_batches(
-        self, sequences: Sequences, rows: Sequence[int], tables: Mapping[str, HostArray]
+        self,
+        sequences: Sequences,
+        rows: Sequence[int],
+        tables: Mapping[str, HostArray],
+        ranks: Ranks = ALONE,
     ) -> Iterator[tuple[list[int], Packed, dict[str, HostArray]]]:
-        """Each part's rows, their tokens, and their slice of each table, padded alike."""
+        """Of this rank's share: each part's rows, their tokens, and their slice of each table.
+
+        Of a sharded model every rank gets as many. Those that only keep it in step have no rows,
+        and borrow the tokens of another.
+        """
         (prompts, completions, _, together), mask = sequences, sequences.mask()
-        sizes = self.config.micro_batch_tokens, self._shapes, together
-        for part in packing.micro_batches(prompts, completions, rows, *sizes):
+        sizes, own = (self.config.micro_batch_tokens, self._shapes, together), sequences.share
+        parts = list(packing.micro_batches(prompts, completions, own(rows, ranks), *sizes))
+        if self.sharded_by is not None:
+            parts += [[]] * (max(ranks.gather(len(parts))) - len(parts))
+        for part in parts:
+            if self.sharded_by is not None:
+                self.runtime.ranks.each(INTERRUPTION.check)
+            elif ranks.size > 1:
+                INTERRUPTION.check()
+            read = part or list(rows[:together])
             packed = packing.pack(
-                [prompts[r] for r in part], [completions[r] for r in part], self._shapes
+                [prompts[r] for r in read], [completions[r] for r in read], self._shapes
             )
             shape = packed.mask.shape
             cut = {
-                k: padded(list(x[part, : shape[1]]), shape, np.float32) for k, x in tables.items()
+                k: padded(list(x[read, : shape[1]]), shape, np.float32) for k, x in tables.items()
             }
-            yield part, packed._replace(mask=padded(list(mask[part, : shape[1]]), shape, bool)), cut
+            yield part, packed._replace(mask=padded(list(mask[read, : shape[1]]), shape, bool)), cut
+
+    def _logits(self, model: LanguageModel, hidden: Array) -> Array:
+        xp, (weight, bias) = self.runtime.engine.xp, model.head()
+        logits = xp.astype(xp.astype(hidden, weight.dtype) @ weight.T, xp.float32)
+        return self._transform.apply(xp, logits if bias is None else logits + bias)
+
+    def _after_prompts(self, trainable: Trainable, packed: Packed) -> Array:
+        model, engine = trainable.modules[MODEL], self.runtime.engine
+        return self._through(
+            lambda: self._logits(model, packing.prompt_states(engine, model, packed, 0)[0])
+        )
 
     def _scores(self, entropy: bool, trainable: Trainable, packed: Packed) -> list[Array]:
         modules = trainable.modules

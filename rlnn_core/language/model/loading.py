@@ -8,7 +8,7 @@ import numpy as np
 
 from rlnn_core.arrays import Array
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
-from rlnn_core.errors import ConfigError, ModelError, RlnnError
+from rlnn_core.errors import ConfigError, ModelError, RlnnError, is_out_of_memory
 from rlnn_core.language.model.adapters import Adapter
 from rlnn_core.language.model.folder import is_quantized
 from rlnn_core.language.model.logit_transform import LogitTransform
@@ -16,6 +16,7 @@ from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.packing import Packed, completion_hidden, pack
 from rlnn_core.language.protocols import HasPlainLogits, LoadOptions, PlainModel
 from rlnn_core.runtime.contract import Module, Runtime
+from rlnn_core.runtime.large import Sharded
 
 _RANK_IF_QUANTIZED = 8
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -24,18 +25,23 @@ _log = logging.getLogger("rlnn")
 
 def load_model(runtime: Runtime, origin: Origin, config: LanguageConfig) -> Module:
     """An adapter is the start of those that train."""
-    lora = lora_for(origin, config.lora)
+    lora = lora_for(origin, config)
     if lora.rank and not config.lora.rank and origin.adapter_folder is None:
         _log.warning("quantised weights cannot train, so LoRA is on, with lora.rank=%d", lora.rank)
     if lora.rank == 0 and lora != LoRAConfig():
         _log.warning("lora.rank is 0, so the rest of lora is ignored and every weight trains")
-    return _loaded(runtime, origin, LoadOptions(lora, _is_narrow(runtime, config)), config.seed)
+    options = LoadOptions(lora, is_narrow(runtime, config), four_bit=config.load_in_4bit)
+    model = _loaded(runtime, origin, options, config.seed)
+    if config.load_in_4bit and not getattr(model, "is_four_bit", False):
+        raise ConfigError(f"load_in_4bit finds no layer to quantise on {runtime.engine.name}")
+    return model
 
 
-def lora_for(origin: Origin, asked: LoRAConfig) -> LoRAConfig:
+def lora_for(origin: Origin, config: LanguageConfig) -> LoRAConfig:
+    asked = config.lora
     if (adapter := origin.adapter()) is not None:
         return _continued(adapter.lora, asked, origin)
-    needs_some = asked.rank == 0 and is_quantized(origin.config)
+    needs_some = asked.rank == 0 and (config.load_in_4bit or is_quantized(origin.config))
     return replace(asked, rank=_RANK_IF_QUANTIZED) if needs_some else asked
 
 
@@ -44,11 +50,13 @@ def load_frozen(
 ) -> Module:
     """A teacher, or the trunk of a reward model."""
     lora = LoRAConfig() if (adapter := origin.adapter()) is None else adapter.lora
-    return _loaded(runtime, origin, LoadOptions(lora, _is_narrow(runtime, config), headless), 0)
+    options = LoadOptions(lora, is_narrow(runtime, config), headless, teacher=not headless)
+    return _loaded(runtime, origin, options, 0)
 
 
 def prepare_plain(runtime: Runtime, plain: PlainModel, config: LanguageConfig) -> Module:
     """A library's model, checked as a loaded one is."""
+    runtime = _before_sharding(runtime)
     model = runtime.adopt(plain.model, "model")
     _require_plain_results(runtime, model, loosely=getattr(model, "is_narrow", False))
     if config.lora.rank and plain.lora_scale is None:
@@ -56,9 +64,14 @@ def prepare_plain(runtime: Runtime, plain: PlainModel, config: LanguageConfig) -
     return model
 
 
-def _is_narrow(runtime: Runtime, config: LanguageConfig) -> bool:
+def is_narrow(runtime: Runtime, config: LanguageConfig) -> bool:
     on_cpu = runtime.device.startswith("cpu")
     return config.dtype == "bfloat16" or (config.dtype == "auto" and not on_cpu)
+
+
+def _before_sharding(runtime: Runtime) -> Runtime:
+    """No one device need have room for the whole model."""
+    return runtime.engine.runtime("cpu") if isinstance(runtime, Sharded) else runtime
 
 
 def _continued(own: LoRAConfig, asked: LoRAConfig, origin: Origin) -> LoRAConfig:
@@ -75,7 +88,7 @@ def _continued(own: LoRAConfig, asked: LoRAConfig, origin: Origin) -> LoRAConfig
 
 
 def _loaded(runtime: Runtime, origin: Origin, options: LoadOptions, seed: int) -> Module:
-    folder = origin.folder
+    folder, runtime = origin.folder, _before_sharding(runtime)
     try:
         model = runtime.engine.language_model(folder, options, runtime.device)
         model = runtime.adopt(model, "model")
@@ -84,6 +97,8 @@ def _loaded(runtime: Runtime, origin: Origin, options: LoadOptions, seed: int) -
     except RlnnError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise ModelError(
             f"{runtime.engine.name} cannot use the model in {folder}: {error!r}"
         ) from error

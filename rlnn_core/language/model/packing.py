@@ -35,6 +35,7 @@ class Shapes(NamedTuple):
     longest_prompt: int = 0
     longest_completion: int = 0
     longest_row: float = math.inf
+    narrowest_completion: int = 1
 
     def rows(self, count: int) -> int:
         return row_bucket(count) if self.bucketed else count
@@ -47,7 +48,7 @@ class Shapes(NamedTuple):
         return self._width(longest, self.longest_prompt)
 
     def completion_width(self, longest: int) -> int:
-        return self._width(longest, self.longest_completion)
+        return self._width(max(longest, self.narrowest_completion), self.longest_completion)
 
     def _width(self, longest: int, limit: int) -> int:
         return (

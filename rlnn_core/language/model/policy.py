@@ -1,7 +1,8 @@
 """A language model as an algorithm sees it: it samples, scores, and takes optimiser steps."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -13,17 +14,29 @@ from rlnn_core.arrays import Array, HostArray
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.dataflow.worker import Batch
 from rlnn_core.errors import ModelError
+from rlnn_core.interruption import INTERRUPTION
 from rlnn_core.language.agents.agent import Agent
 from rlnn_core.language.episodes import Episode, TokenizedPrompt
-from rlnn_core.language.model import stored_names
+from rlnn_core.language.model import stored_names, stored_slots
 from rlnn_core.language.model.forward import Replica, Sequences
 from rlnn_core.language.model.packing import Packed, Tokens
-from rlnn_core.language.protocols import Completions, Exportable, ExportsAs, Sampling
-from rlnn_core.language.sampling.sources import ModelSource, RolloutSource, as_episodes
+from rlnn_core.language.protocols import (
+    Completions,
+    Exportable,
+    ExportsAs,
+    Sampling,
+    StreamsWeights,
+)
+from rlnn_core.language.sampling.sources import (
+    ModelSource,
+    RemoteSource,
+    RolloutSource,
+    as_episodes,
+)
 from rlnn_core.maths.reductions import loss_denominator
 from rlnn_core.records import Loss, mean_numbers
 from rlnn_core.runtime.contract import Adam, Module
-from rlnn_core.runtime.trainable import Trainable, stage
+from rlnn_core.runtime.trainable import Modules, Trainable, stage
 from rlnn_core.storage.state import State, nested, part_of
 
 C = TypeVar("C", bound=LanguageConfig)
@@ -53,23 +66,47 @@ class LanguageRole(Generic[C]):
             lambda x: stage(partial(self._measure, x), replica.trainable, compiled=replica.compiled)
         )
 
+    @contextmanager
+    def takes_all_rows(self, generates: bool) -> Iterator[bool]:
+        """Around a call that does not train: whether every rank must be given all of its rows."""
+        if generates and isinstance(self.source, RemoteSource):
+            yield True
+        elif generates:
+            with self.replica.gathered():
+                yield False
+        else:
+            yield self.replica.sharded_by is not None
+
     def sample(
         self, prompts: Sequence[TokenizedPrompt], batch: Batch, *, greedy: bool = False
     ) -> list[Episode]:
         """An episode for each prompt, from the rollout source."""
-        context, version = batch.context, batch.context["trainer_state"].global_step
+        version = batch.context["trainer_state"].global_step
         if self._agent is not None:
-            self._agent.begin(context.get("round"))
-        elif greedy:
+            self._agent.begin(batch.context.get("round"))
+        elif greedy and not isinstance(self.source, RemoteSource):
             tokens = self._greedy([x.token_ids for x in prompts], self._sampling.max_new_tokens)
             return as_episodes(prompts, Completions(tokens), self._sampling, version)
-        due = context["loads"], context["batch_step"] // self.source.steps_per_load
-        if due != self._loaded:
-            self.source.load_weights(self.replica.model, version)
-            self._loaded = due
+        self._refresh(batch.context)
         sampling = self._sampling._replace(temperature=0.0) if greedy else self._sampling
         self.source.submit(prompts, sampling)
         return self.source.collect()
+
+    def sample_later(
+        self, prompts: Sequence[TokenizedPrompt], context: Mapping[str, Any]
+    ) -> Callable[[], list[Episode]] | None:
+        """`sample` as work for another thread, unless it needs the model that trains."""
+        if not isinstance(self.source, RemoteSource):
+            return None
+        self._refresh(context)
+        work = self.source.later(prompts, self._sampling)
+
+        def begun() -> list[Episode]:
+            if self._agent is not None:
+                self._agent.begin(context["round"])
+            return work()
+
+        return begun
 
     def generate(
         self, prompts: Sequence[TokenizedPrompt], batch: Batch, *, greedy: bool = False
@@ -132,25 +169,27 @@ class LanguageRole(Generic[C]):
         Every rank is given the rows in `pieces` whole. No micro-batch spans two pieces. `beside`
         gives a micro-batch more tables. Without a `learning_rate`, the objective is only measured.
         """
-        to_numpy, ranks = self.replica.runtime.engine.to_numpy, self.replica.runtime.ranks
+        replica, to_numpy = self.replica, self.replica.runtime.engine.to_numpy
+        ranks = replica.sharing(replica.runtime.ranks)
         scalars = {name: np.array(number, np.float32) for name, number in numbers.items()}
         run = (self._measured if learning_rate is None else self._staged)(objective)
-        shares = [
-            run(packed, cut if beside is None else cut | beside(packed), scalars)
-            for rows in pieces
-            for _, packed, cut in self.replica.micro_batches(
-                sequences, sequences.share(rows, ranks), tables
-            )
-        ]
-        stepped = {}
-        if learning_rate is not None:
-            norm = self._staged(None)(np.array(learning_rate, np.float32))
-            stepped["grad_norm"] = float(to_numpy(norm))
-        own = [(name, float(to_numpy(x))) for share in shares for name, x in share.items()]
+
+        def own_shares() -> list[tuple[str, float]]:
+            shares = [
+                (part, run(packed, cut | beside(packed) if beside else cut, scalars, _weight(part)))
+                for rows in pieces
+                for part, packed, cut in replica.micro_batches(sequences, rows, tables, ranks)
+            ]
+            return [(k, float(to_numpy(x))) for part, own in shares if part for k, x in own.items()]
+
         totals = defaultdict(float, loss=0.0)
-        for name, value in (entry for of_rank in ranks.gather(own) for entry in of_rank):
+        for name, value in (entry for of_rank in ranks.each(own_shares) for entry in of_rank):
             totals[name] += value
-        return {**totals, **stepped}
+        if learning_rate is not None:
+            INTERRUPTION.is_too_late = True
+            norm = self._staged(None)(np.array(learning_rate, np.float32))
+            totals["grad_norm"] = float(to_numpy(norm))
+        return dict(totals)
 
     def play(
         self, prompts: Sequence[TokenizedPrompt], max_new_tokens: int, greedy: bool
@@ -162,13 +201,16 @@ class LanguageRole(Generic[C]):
             self._agent.begin(object())
         if own := prompts[ranks.share([1] * len(prompts))]:
             source.submit(own, sampling._replace(temperature=0.0) if greedy else sampling)
-        return [x for part in ranks.each(lambda: source.collect() if own else []) for x in part]
+        with self.replica.gathered():
+            parts = ranks.each_unless_stopped(lambda: source.collect() if own else [])
+        return [x for part in parts for x in part]
 
     def complete(self, prompts: Sequence[Tokens], max_new_tokens: int) -> list[list[int]]:
         """Greedily, with the ranks sharing the work."""
         ranks = self.replica.runtime.ranks
         own = prompts[ranks.share([1] * len(prompts))]
-        parts = ranks.each(lambda: self._greedy(own, max_new_tokens))
+        with self.replica.gathered():
+            parts = ranks.each(lambda: self._greedy(own, max_new_tokens))
         return [token_ids for part in parts for token_ids in part]
 
     def weights(self) -> dict[str, HostArray]:
@@ -181,10 +223,17 @@ class LanguageRole(Generic[C]):
         adam = stored_names.moments(self._with_optimizer()) if trains else {}
         return nested({"weights": self.weights(), "adam": adam})
 
+    def deferred_state(self, trains: bool = True) -> State:
+        trainable = self._with_optimizer() if trains else self.replica.trainable
+        return stored_slots.deferred_state(trainable, trains) or self.state(trains)
+
     def restore(self, state: State) -> None:
-        self.set_weights(part_of(state, "weights"))
-        if adam := part_of(state, "adam"):
-            stored_names.set_moments(self._with_optimizer(), adam)
+        adam = part_of(state, "adam")
+        trainable = self._with_optimizer() if adam else self.replica.trainable
+        if not stored_slots.restore(trainable, state):
+            self.set_weights(part_of(state, "weights"))
+            if adam:
+                stored_names.set_moments(trainable, adam)
 
     def module(self) -> Module:
         return self.replica.model
@@ -192,24 +241,41 @@ class LanguageRole(Generic[C]):
     def export(
         self, folder: Path, dtype: str = "float32", more: Mapping[str, HostArray] | None = None
     ) -> None:
-        model = self.replica.model
+        """Every rank calls it, and rank 0 writes."""
+        model, is_first = self.replica.model, self.replica.runtime.ranks.rank == 0
         if isinstance(model, ExportsAs):
-            model.export_as(folder, dtype, more or {})
+            write = partial(model.export_as, folder, dtype, more or {})
         elif isinstance(model, Exportable) and dtype == "float32" and not more:
-            model.export(folder)
+            write = partial(model.export, folder)
         else:
             needed = (
                 "export_as(folder, dtype, more)" if more or dtype != "float32" else "export(folder)"
             )
             raise ModelError(f"your own model has no {needed}; save it with its framework")
+        if not isinstance(model, StreamsWeights):
+            with self.replica.gathered():
+                if is_first:
+                    write()
+        elif is_first:
+            write()
+        elif self.replica.sharded_by is not None:
+            deque(model.exported(dtype), 0)
 
     def offload(self) -> None:
         """In one process, models with adapters share their frozen weights, which must stay."""
+        if self.config.shard:
+            raise ModelError("a sharded model cannot be offloaded; drop the OffloadHook, or shard")
         if self.config.executor == "ray" or not self.config.lora.rank:
             self.replica.runtime.engine.runtime("cpu").adopt(self.replica.model, "model")
 
     def onload(self) -> None:
         self.replica.runtime.adopt(self.replica.model, "model")
+
+    def _refresh(self, context: Mapping[str, Any]) -> None:
+        due = context["loads"], context["batch_step"] // self.source.steps_per_load
+        if due != self._loaded:
+            self.source.load_weights(self.replica.model, context["trainer_state"].global_step)
+            self._loaded = due
 
     def _with_optimizer(self) -> Trainable:
         """It is made on first use, so that a replica that only samples holds no moments."""
@@ -233,16 +299,29 @@ class LanguageRole(Generic[C]):
         return staged(accumulate, self._with_optimizer(), compiled=self.replica.compiled)
 
     def _accumulate(
-        self, objective: Objective, own: Trainable, packed: Packed, tables: Arrays, numbers: Arrays
+        self,
+        objective: Objective,
+        own: Trainable,
+        packed: Packed,
+        tables: Arrays,
+        numbers: Arrays,
+        weight: Array,
     ) -> Arrays:
-        outputs = partial(self.replica.outputs, packed=packed)
-        loss = own.accumulate(
-            lambda modules: objective(outputs(modules), packed.mask, tables, numbers)
-        )
+        def weighted(modules: Modules) -> Loss[Array]:
+            loss = objective(self.replica.outputs(modules, packed), packed.mask, tables, numbers)
+            return Loss(loss.value * weight, loss.metrics)
+
+        loss = own.accumulate(weighted)
         return {"loss": loss.value, **loss.metrics}
 
     def _measure(
-        self, objective: Objective, own: Trainable, packed: Packed, tables: Arrays, numbers: Arrays
+        self,
+        objective: Objective,
+        own: Trainable,
+        packed: Packed,
+        tables: Arrays,
+        numbers: Arrays,
+        _: Array,
     ) -> Arrays:
         loss = objective(self.replica.outputs(own.modules, packed), packed.mask, tables, numbers)
         return {"loss": loss.value, **loss.metrics}
@@ -254,6 +333,11 @@ class LanguageRole(Generic[C]):
         completions = self.replica.generate(distinct, sampling, unused).token_ids
         replies = dict(zip(distinct, completions, strict=True))
         return [replies[tuple(prompt)] for prompt in prompts]
+
+
+def _weight(part: Sequence[int]) -> HostArray:
+    """A pass that only keeps a rank in step adds nothing to the gradient."""
+    return np.array(bool(part), np.float32)
 
 
 def _counted(reply: Episode) -> Sequence[bool]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.config.language import LanguageConfig
-from rlnn_core.errors import ArgumentTypeError, ArgumentValueError, RlnnError, RunFolderError
+from rlnn_core.errors import ArgumentTypeError, ArgumentValueError
 from rlnn_core.language.model.adapters import Adapter, write_adapter
 from rlnn_core.language.model.folder import (
     GENERATION_CONFIG,
@@ -19,10 +19,10 @@ from rlnn_core.language.model.loading import lora_for, prepare_plain
 from rlnn_core.language.model.origin import Origin
 from rlnn_core.language.model.stored_names import SCORE_HEAD
 from rlnn_core.language.model.tokenizer import HubTokenizer, load_tokenizer
+from rlnn_core.language.model.weight_files import writing_weights
 from rlnn_core.language.protocols import LanguageModel, Tokenizer
 from rlnn_core.language.provenance import base_fingerprint
 from rlnn_core.runtime.contract import Module, Runtime, as_on_rank_zero
-from rlnn_core.storage.files import writing
 
 
 class Start:
@@ -39,7 +39,9 @@ class Start:
         name, self._scale = config.model_name, config.lora.alpha / max(config.lora.rank, 1)
         is_named = model is None or name != LanguageConfig.model_name
         self.has_adapters = False
-        plain = None
+        if model is not None and config.load_in_4bit:
+            raise ArgumentValueError("load_in_4bit cannot reach your own model; set model_name")
+        self._ranks, plain = runtime.ranks, None
         if model is not None and not isinstance(model, LanguageModel):
             plain = runtime.engine.plain_language_model(model, config.lora)
         if plain is not None:
@@ -66,7 +68,7 @@ class Start:
         if self.origin is not None and model is None:
             self.fingerprint = base_fingerprint(self.origin)
             self.longest_row = longest_sequence(self.origin.config)
-            lora = lora_for(self.origin, config.lora)
+            lora = lora_for(self.origin, config)
             self.has_adapters, self._scale = bool(lora.rank), lora.alpha / max(lora.rank, 1)
 
     def write_adapter(self, weights: Mapping[str, HostArray], folder: Path, library: str) -> None:
@@ -85,24 +87,29 @@ class Start:
         write_adapter(adapter, folder, library)
 
     def export(self, folder: Path, write_weights: Callable[[Path], None]) -> None:
-        """The folder appears whole or not at all."""
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-            raise ArgumentValueError(f"{folder} already exists; export to a new or empty folder")
-        partial = folder.with_name(f".{folder.name}.partial")
-        with writing(folder):
+        """The folder appears whole or not at all. Every rank calls `write_weights`."""
+        ranks, partial = self._ranks, folder.with_name(f".{folder.name}.partial")
+
+        def begin() -> None:
+            if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+                raise ArgumentValueError(
+                    f"{folder} already exists; export to a new or empty folder"
+                )
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-            try:
-                write_weights(partial)
-                if isinstance(self.tokenizer, HubTokenizer):
-                    self.tokenizer.save(partial)
-                self._write_generation_config(partial / GENERATION_CONFIG)
-                partial.replace(folder)
-            except (RlnnError, OSError):
-                raise
-            except Exception as error:  # Each library reports a full disk with a type of its own.
-                raise RunFolderError(f"cannot write {folder}: {error}") from error
-            finally:
+
+        def finish() -> None:
+            if isinstance(self.tokenizer, HubTokenizer):
+                self.tokenizer.save(partial)
+            self._write_generation_config(partial / GENERATION_CONFIG)
+            partial.replace(folder)
+
+        ranks.first(writing_weights(folder)(begin))
+        try:
+            ranks.each(writing_weights(folder)(lambda: write_weights(partial)))
+            ranks.first(writing_weights(folder)(finish))
+        finally:
+            if ranks.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def _write_generation_config(self, path: Path) -> None:

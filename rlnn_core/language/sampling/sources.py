@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -36,6 +36,18 @@ class RolloutSource(Protocol):
         """An episode for each prompt of the oldest submission, in order."""
 
 
+@runtime_checkable
+class RemoteSource(RolloutSource, Protocol):
+    """Every rank makes each of its calls, with all the prompts."""
+
+    def later(
+        self, prompts: Sequence[TokenizedPrompt], sampling: Sampling
+    ) -> Callable[[], list[Episode]]:
+        """The work of sampling from the latest weights, for one thread of rank 0 to do in order."""
+
+    def close(self) -> None: ...
+
+
 class ModelSource:
     """Samples from the model that trains, in this process, when it is asked to collect."""
 
@@ -53,7 +65,9 @@ class ModelSource:
         self._submitted.append((prompts, sampling))
 
     def collect(self) -> list[Episode]:
-        prompts, sampling = self._submitted.pop(0)
+        return self._episodes(*self._submitted.pop(0))
+
+    def _episodes(self, prompts: Sequence[TokenizedPrompt], sampling: Sampling) -> list[Episode]:
         if self._agent is not None:
             speeches = self._agent.open(prompts, sampling)
             differs = self._play(speeches, sampling)
@@ -65,7 +79,8 @@ class ModelSource:
     @property
     def _differs(self) -> bool:
         """Whether the sampler's log-probs may not be the model's."""
-        return self._sampled_from is not self._replica
+        is_stale = getattr(self._replica.config, "max_staleness", 0) > 0
+        return is_stale or self._sampled_from is not self._replica
 
     def _complete(
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
@@ -97,7 +112,7 @@ class SamplerSource(ModelSource):
 
     def __init__(self, replica: Replica, agent: Agent | None, sampler: Sampler) -> None:
         super().__init__(replica, agent)
-        self._sampler = sampler
+        self._sampler, self._vocabulary = sampler, replica.model.head()[0].shape[0]
 
     def _play(self, speeches: Sequence[Speech], sampling: Sampling) -> bool:
         return play_by_turns(self._complete, speeches, sampling)
@@ -105,9 +120,8 @@ class SamplerSource(ModelSource):
     def _complete(
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
     ) -> Completions:
-        model = self._replica.model
-        given = self._sampler(model, prompts, sampling, uniform)
-        return _checked(given, len(prompts), model.head()[0].shape[0])
+        given = self._sampler(self._replica.model, prompts, sampling, uniform)
+        return _checked(given, len(prompts), self._vocabulary)
 
 
 def source_for(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from plain_loops.distributions import log_softmax
-from plain_loops.kl import estimate
+from plain_loops.kl import estimate, sampler_weights
 from plain_loops.reductions import aggregate
 from plain_loops.tables import Index, Table, bounded, clamp, counted, fill, rows
 
@@ -103,6 +103,14 @@ def clipped_policy_loss(held: dict[str, Any], **case: Any) -> tuple[Table, ...]:
 
 def ppo_policy_loss(held: dict[str, Any], **case: Any) -> Table:
     return clipped_policy_loss(held, **case)[0]
+
+
+def decoupled_policy_loss(
+    sampler_log_probs: Table, held: dict[str, Any], max_weight: float = 5.0, **case: Any
+) -> Table:
+    old, mask = case["old_log_probs"], case.get("mask")
+    weights, _ = sampler_weights(old, sampler_log_probs, mask, high=max_weight, outside="zero")
+    return ppo_policy_loss(held, weights=weights, **case)
 
 
 def reinforce_loss(log_probs: Table, held: dict[str, Any], **case: Any) -> Table:

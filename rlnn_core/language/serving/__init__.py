@@ -1,0 +1,1 @@
+"""Sampling from a server that the user starts."""
