@@ -9,7 +9,7 @@ export RLNN_TEST_CACHE ?= .cache
 
 export LLAMA_SERVER ?= $(abspath $(VENV))/llama/bin/llama-server
 
-.PHONY: bench-llama-cpp run test quick-tests test-all test-verl test-llama-cpp test-vllm-schema test-installs test-lowest test-gpu lint bench audit
+.PHONY: bench-llama-cpp run test quick-tests test-all test-verl test-llama-cpp test-vllm-schema test-installs test-lowest test-newest on-gpu test-gpu lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
@@ -47,11 +47,22 @@ test-installs:
 test-lowest:
 	$(PYTHON) tests/apart/installs.py lowest
 
+# With no pins, so that it shows what the next install would break.
+BACKENDS ?= torch jax mlx
+test-newest:
+	micromamba create --yes --quiet --prefix $(abspath $(VENV))-newest --channel conda-forge --override-channels python pip
+	$(VENV)-newest/bin/pip install --quiet --editable ".[$$(echo $(BACKENDS) | tr ' ' ,),train,conformance]"
+	for backend in $(BACKENDS); do $(VENV)-newest/bin/rlnn conform $$backend $(ARGS) || exit; done
+
 # This and `make bench DEVICE=cuda` need CUDA builds of Torch and JAX in the environment.
 test-gpu: $(VENV)/.dev
 	$(BIN)/rlnn conform torch --device cuda
 	$(BIN)/rlnn conform jax --device cuda
 	XLA_PYTHON_CLIENT_PREALLOCATE=false DEVICE=cuda $(BIN)/pytest --quiet --noconftest tests/apart/test_gpu.py
+
+on-gpu: DEVICE = cuda
+on-gpu: $(VENV)/.bench
+	$(BIN)/python benchmarks/on_gpu.py $(VENV)/on-gpu $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -65,9 +76,12 @@ bench: $(VENV)/.bench $(VENV)-verl/.ready
 	$(BIN)/python benchmarks/estimators.py
 	$(VENV)-verl/bin/python -W ignore benchmarks/against_verl.py
 	$(BIN)/python benchmarks/linear_log_probs.py
-	$(BIN)/python benchmarks/classic_control.py ppo
-	$(BIN)/python benchmarks/classic_control.py sac
-	$(BIN)/python benchmarks/grpo_update.py
+	$(BIN)/python benchmarks/classic_control.py
+	$(BIN)/python benchmarks/sampling.py torch
+	$(BIN)/python benchmarks/sampling.py mlx
+	$(BIN)/python benchmarks/language_updates.py grpo trl torch
+	$(BIN)/python benchmarks/language_updates.py sft trl-rows trl torch
+	$(BIN)/python benchmarks/language_updates.py dpo trl-rows trl torch
 	$(BIN)/python benchmarks/startup.py
 else
 bench: export XLA_PYTHON_CLIENT_PREALLOCATE := false

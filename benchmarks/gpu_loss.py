@@ -24,12 +24,9 @@ TRL_SLICE = 32_768  # What its trainers use.
 
 
 def our_loss(hidden, weight, ids, ones, mask=None):
-    log_probs = rl.linear_log_probs(hidden, weight, ids, mask, entropy=True).log_probs
-    return rl.policy_loss(log_probs, hold(log_probs), ones, mask).value
-
-
-def hold(x):
-    return x.detach() if torch.is_tensor(x) else jax.lax.stop_gradient(x)
+    """Reinforce has the slope of a ratio of 1, with no need to know the log-probs beforehand."""
+    options = {"surrogate": rl.Reinforce(), "entropy": True}
+    return rl.linear_policy_loss(hidden, weight, ids, -ones, ones, mask, **options).value
 
 
 def contenders(features):

@@ -1,4 +1,4 @@
-"""Log-probs and entropy from hidden states, forward and backward: sliced against full logits.
+"""A policy loss and the entropy from hidden states, forward and backward, against full logits.
 
 Each figure has a fresh process, since memory that an earlier call freed would hide part of a peak.
 Extra memory is the rise in resident memory, less the returned gradients. It needs Linux.
@@ -22,15 +22,15 @@ GRADIENTS = 4 * HIDDEN * (TOKENS + VOCABULARY)
 ROUNDS = 3
 WAYS = {
     "TRL": ("torch", "TRL"),
-    "TRL, with no gradient for the entropy": ("torch", "TRL, held"),
     "TRL's fused head": ("torch", "TRL, fused"),
-    "torch": ("torch", "sliced"),
-    "torch, half padding": ("torch", "half"),
-    "jax": ("jax", "sliced"),
-    "jax, half padding": ("jax", "half"),
-    "mlx": ("mlx", "sliced"),
-    "mlx, half padding": ("mlx", "half"),
-    "The three matrix products alone": ("torch", "products"),
+    "`linear_policy_loss`, torch": ("torch", "known"),
+    "The same, with a frozen head": ("torch", "frozen"),
+    "The same, with half padding": ("torch", "half"),
+    "`linear_policy_loss`, jax": ("jax", "known"),
+    "`linear_policy_loss`, mlx": ("mlx", "known"),
+    "`linear_log_probs`, torch": ("torch", "sliced"),
+    "`linear_log_probs`, mlx": ("mlx", "sliced"),
+    "The three products alone, by oneDNN": ("torch", "products"),
 }
 
 
@@ -46,10 +46,15 @@ def prepared(backend, way):
     weight = place(rng.standard_normal((VOCABULARY, HIDDEN), "f") / 24)
     ids = place(rng.integers(VOCABULARY, size=TOKENS))
     mask = place(np.arange(TOKENS) % 256 < 128) if way == "half" else None
+    old, gains = place(np.full(TOKENS, -11.3, "f")), place(rng.standard_normal(TOKENS, "f"))
     trl = import_module("trl.trainer.utils") if way.startswith("TRL") else None
     fused = trl and import_module("trl.kernels.chunked_logprob").ChunkedLogProbFunction
 
     def loss(hidden, weight, ids, mask):
+        if trl is None and way != "sliced":
+            options = {"entropy": True, "frozen_head": way == "frozen"}
+            value, metrics = rl.linear_policy_loss(hidden, weight, ids, old, gains, mask, **options)
+            return value + 0 * metrics["entropy"]
         if trl is None:
             log_probs, entropy = rl.linear_log_probs(hidden, weight, ids, mask, entropy=True)
         elif way == "TRL, fused":
@@ -59,17 +64,20 @@ def prepared(backend, way):
             logits = hidden @ weight.T
             log_probs, entropy = (
                 trl.selective_log_softmax(logits, ids),
-                trl.entropy_from_logits(logits if way == "TRL" else logits.detach()),
+                trl.entropy_from_logits(logits.detach()),
             )
-        return (log_probs + 0.01 * entropy).mean()
+        shown = rl.ENGINE.stop_gradient(entropy).mean()
+        return rl.ppo_policy_loss(log_probs, old, gains, mask) + 0 * shown
 
     inputs = hidden, weight, ids, mask
     if way == "products":
-        return lambda: ((logits := hidden @ weight.T) @ weight, logits.T @ hidden)
+        from rlnn_torch.kernels.products import product
+
+        return lambda: (product(x := product(hidden, weight), weight.T), product(hidden.T, x.T))
     if backend == "torch":
         import torch
 
-        leaves = hidden.requires_grad_(), weight.requires_grad_()
+        leaves = hidden.requires_grad_(), hidden if way == "frozen" else weight.requires_grad_()
         return lambda: torch.autograd.grad(loss(*inputs), leaves)
     if backend == "jax":
         import jax
@@ -91,7 +99,10 @@ def measure(backend, way):
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before, start = resident("VmRSS"), time.perf_counter()
     sample = to_numpy(run()[1][:4, :4])
-    seconds, extra = time.perf_counter() - start, resident("VmHWM") - before - GRADIENTS
+    seconds, extra = (
+        time.perf_counter() - start,
+        resident("VmHWM") - before - GRADIENTS * (way != "frozen"),
+    )
     return seconds, extra / 1e6, sample.tolist()
 
 
@@ -105,9 +116,9 @@ def main():
     seconds, extra = ({k: np.array([x[k][i] for x in rounds]) for k in WAYS} for i in range(2))
     print("| Way | Seconds | Against TRL | Extra MB | Share of TRL's |\n|---|---|---|---|---|")
     for name, (_, way) in WAYS.items():
-        if way in ("sliced", "TRL, fused"):
+        if way in ("known", "sliced", "TRL, fused"):
             np.testing.assert_allclose(
-                rounds[0][name][2], rounds[0]["TRL"][2], rtol=1e-3, atol=1e-9
+                rounds[0][name][2], rounds[0]["TRL"][2], rtol=1e-3, atol=1e-8
             )
         speed, memory = ratio(seconds["TRL"], seconds[name]), np.median(extra[name])
         share = memory / np.median(extra["TRL"])

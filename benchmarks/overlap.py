@@ -5,7 +5,7 @@ import time
 from contextlib import closing
 from dataclasses import replace
 
-from grpo_update import CONFIG, ROWS, reward
+from language_updates import CONFIG, reward, rows_of
 
 import rlnn_torch as rl
 
@@ -13,12 +13,12 @@ UPDATES, TARGET = 8, 1.6
 
 
 def seconds_each(staleness, wait):
-    def slow(completions, answer, completion_ids):
+    def slow(completion_ids):
         time.sleep(wait)
-        return reward(completions, answer, completion_ids)
+        return reward(completion_ids)
 
     config = replace(CONFIG, steps=UPDATES, max_staleness=staleness, learning_rate=0.0)
-    with closing(rl.GRPO(config, data=ROWS, rewards=[slow])) as agent:
+    with closing(rl.GRPO(config, data=rows_of("addition"), rewards=[slow])) as agent:
         start = time.perf_counter()
         agent.learn()
         return (time.perf_counter() - start) / UPDATES

@@ -150,6 +150,7 @@ __all__ = [
     "kto_loss",
     "lambda_returns",
     "linear_log_probs",
+    "linear_policy_loss",
     "load_backend",
     "loss_denominator",
     "masked_gae",

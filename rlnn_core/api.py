@@ -49,6 +49,7 @@ from rlnn_core.maths.groups import (
     multi_reward_advantages,
 )
 from rlnn_core.maths.kl import exact_kl_penalty, reference_kl_penalty
+from rlnn_core.maths.linear_losses import linear_policy_loss
 from rlnn_core.maths.linear_scores import TokenScores, linear_log_probs
 from rlnn_core.maths.metrics import merge_metrics
 from rlnn_core.maths.policy_losses import (
@@ -186,6 +187,7 @@ __all__ = [
     "kto_loss",
     "lambda_returns",
     "linear_log_probs",
+    "linear_policy_loss",
     "loss_denominator",
     "masked_gae",
     "merge_metrics",

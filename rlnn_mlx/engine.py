@@ -19,6 +19,7 @@ from rlnn_core.errors import require_extra
 from rlnn_core.language.protocols import LoadOptions, PlainModel, PretrainedModel
 from rlnn_core.runtime.contract import Runtime
 from rlnn_mlx import xp as mlx_xp
+from rlnn_mlx.kernels.known_loss import scores_with_gradient
 from rlnn_mlx.kernels.vocabulary import linear_scores
 
 R = TypeVar("R")
@@ -145,6 +146,17 @@ class MlxEngine(HostKernelEngine):
         known = counted if counted is not None and self.is_concrete(counted) else None
         budget = vocabulary_slices.CPU_TILE if _on_cpu() else vocabulary_slices.ACCELERATOR_TILE
         return linear_scores(head, known, entropy, budget, frozen)
+
+    def scores_with_gradient(
+        self,
+        head: vocabulary_slices.Head,
+        counted: mx.array | None,
+        objective: vocabulary_slices.Objective,
+        entropy: bool,
+        frozen: bool,
+    ) -> Sequence[mx.array]:
+        known = counted if counted is not None and self.is_concrete(counted) else None
+        return scores_with_gradient(head, known, objective, entropy, frozen)
 
     def conv2d(self, images: mx.array, weight: mx.array, bias: mx.array, stride: int) -> mx.array:
         return mx.conv2d(images, weight, stride) + bias

@@ -15,12 +15,13 @@ from rlnn_core.arrays import Array, HostArray, Kind
 from rlnn_core.config.language import LoRAConfig
 from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
 from rlnn_core.engine.registry import register_backend
-from rlnn_core.engine.vocabulary_slices import Head
+from rlnn_core.engine.vocabulary_slices import Head, Objective
 from rlnn_core.errors import BackendError, require_extra
 from rlnn_core.language.protocols import LoadOptions, PlainModel, PretrainedModel
 from rlnn_core.runtime.contract import Runtime
 from rlnn_core.trees import map_leaves
 from rlnn_torch import xp as torch_xp
+from rlnn_torch.kernels import known_loss, products
 from rlnn_torch.kernels.availability import (
     INTERPRETED,
     has_memory,
@@ -201,7 +202,7 @@ class TorchEngine(HostKernelEngine):
         return torch.softmax(logits, dim=-1)
 
     def linear(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
-        return functional.linear(x, weight, bias)
+        return products.linear(x, weight, bias)
 
     def linear_scores(
         self, head: Head, counted: torch.Tensor | None, entropy: bool, frozen: bool
@@ -209,13 +210,28 @@ class TorchEngine(HostKernelEngine):
         eager = all(self.is_concrete(x) for x in (*head[:5], counted) if x is not None)
         return linear_scores(head, counted, entropy, eager=eager)
 
+    def scores_with_gradient(
+        self,
+        head: Head,
+        counted: torch.Tensor | None,
+        objective: Objective,
+        entropy: bool,
+        frozen: bool,
+    ) -> Sequence[torch.Tensor] | None:
+        if is_transformed() or in_forward_mode() or not known_loss.serves(head):
+            return None
+        learns = torch.is_grad_enabled() and any(x.requires_grad for x in head[:3] if x is not None)
+        return (
+            known_loss.scores_with_gradient(head, counted, objective, entropy) if learns else None
+        )
+
     def relu(self, x: torch.Tensor) -> torch.Tensor:
         return torch.relu(x)
 
     def linear_relu(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     ) -> torch.Tensor:
-        return functional.linear(x, weight, bias).relu_()
+        return products.linear(x, weight, bias).relu_()
 
     def conv2d(
         self, images: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, stride: int

@@ -73,6 +73,8 @@ class Spec:
     """Options that the oracle takes in place of its defaults."""
     layers: tuple[str, ...] = ()
     """The arrays that are a layer's weights, and so may have any number of rows."""
+    shared: tuple[str, ...] = ()
+    """The arrays of a loss that every micro-batch is given whole."""
     effort: int = 1
     """Multiplies the example budget, for a function with many variants."""
 

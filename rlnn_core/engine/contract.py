@@ -256,6 +256,20 @@ class BaseEngine(ABC):
         )
         return log_probs, spread
 
+    def scores_with_gradient(
+        self,
+        head: vocabulary_slices.Head,
+        counted: Array,
+        objective: vocabulary_slices.Objective,
+        entropy: bool,
+        frozen: bool,
+    ) -> Sequence[Array] | None:
+        """`linear_scores` as constants, and a zero that has the gradient of `objective` of them.
+
+        A kernel forms that gradient as it goes. None leaves the work to `linear_scores`.
+        """
+        return None
+
     def in_blocks(self, fn: Callable[..., Array], arrays: Sequence[Array], rows: int) -> Array:
         """`fn(*arrays)`, for a function that treats each row alone, on so many `rows` at a time."""
         total = arrays[0].shape[0]

@@ -4,7 +4,7 @@ The forward pass keeps a running softmax, and the backward pass makes each slice
 Slicing the vocabulary, and not the tokens, writes each row of the weight's gradient once.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
@@ -14,6 +14,11 @@ from rlnn_core.engine.namespace import Namespace
 _Library: TypeAlias = Namespace | ModuleType
 """A backend's own kernels pass the framework's module."""
 
+Objective: TypeAlias = Callable[[Array], Array]
+"""From flat log-probs to a loss, in which no token's slope depends on another's log-prob."""
+Product: TypeAlias = Callable[[Array, Array], Array]
+"""x · weightᵀ."""
+
 EXCLUDED = -1e30
 """A logit that has no probability. It is finite so that 0 times it is 0."""
 
@@ -21,6 +26,8 @@ CPU_TILE, ACCELERATOR_TILE = 2**20, 2**25
 """Logits held at once: few enough to stay in a CPU's cache, or enough to keep a GPU busy."""
 
 _NARROWEST, _WIDEST_SHARE = 256, 256
+_WHOLE_ROWS, _FEWEST_ROWS = 2**25, 256
+"""Logits held at once when a loss is known, and the fewest tokens that make a product efficient."""
 
 
 class Head(NamedTuple):
@@ -58,13 +65,21 @@ def tile_width(tokens: int, budget: int) -> int:
     return _NARROWEST * max(1, budget // max(tokens, _WIDEST_SHARE) // _NARROWEST)
 
 
+def token_blocks(tokens: int, vocabulary: int, on_cpu: bool) -> list[slice]:
+    """Of even sizes, for a pass that needs all of a token's logits at once."""
+    count = -(-tokens // max(_FEWEST_ROWS, _WHOLE_ROWS * (1 if on_cpu else 4) // vocabulary))
+    return [slice(i * tokens // count, (i + 1) * tokens // count) for i in range(count)]
+
+
 def given_states(xp: _Library, head: Head) -> Array:
     """The bfloat16 states, exactly as they came. An accelerator multiplies those far faster."""
     return xp.astype(head.hidden * head.temperature, head.weight.dtype)
 
 
-def tile_logits(xp: _Library, head: Head) -> Array:
+def tile_logits(xp: _Library, head: Head, product: Product | None = None) -> Array:
     weight = xp.astype(head.weight, head.hidden.dtype, copy=False)
+    if product is not None and head.floor is None:  # A floor needs the rounding that found it.
+        return logits_of(xp, head, product(head.hidden, weight))
     return logits_of(xp, head, head.hidden @ xp.matrix_transpose(weight))
 
 
@@ -147,8 +162,10 @@ def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
         yield part, head._replace(weight=head.weight[part, :], bias=bias, temperature=None)
 
 
-def forward(xp: _Library, head: Head, entropy: bool, budget: int) -> Scores:
+def forward(
+    xp: _Library, head: Head, entropy: bool, budget: int, product: Product | None = None
+) -> Scores:
     totals = no_totals(xp, head)
     for _, tile in slices(head, budget):
-        totals = with_tile(xp, totals, tile_logits(xp, tile), entropy)
+        totals = with_tile(xp, totals, tile_logits(xp, tile, product), entropy)
     return finished(xp, head, totals)

@@ -232,7 +232,15 @@ class Update:
         else:
             denominator = float(divisor(mask, self._blocks.reduce))
         numbers = {"denominator": denominator, "tokens": max(1, int(mask[trained].sum()))}
-        step = partial(self._actor.step, self.loss, sequences, pieces, tables, numbers)
+        step = partial(
+            self._actor.step,
+            self.loss,
+            sequences,
+            pieces,
+            tables,
+            numbers,
+            by_token=self._blocks.by_token,
+        )
         history = [step(batch.context["learning_rate"]) for _ in range(config.num_iterations)]
         idle = {"policy_reward": 0.0, "kl": 0.0}
         return {**idle, **mean_numbers(history), "signal_fraction": float(has_signal.mean())}

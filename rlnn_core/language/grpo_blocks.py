@@ -12,6 +12,7 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.engine.numpy_engine import ENGINE as HOST
 from rlnn_core.errors import ArgumentValueError, ConfigError
 from rlnn_core.maths.kl import Estimator
+from rlnn_core.maths.linear_losses import is_by_token
 from rlnn_core.maths.reductions import Reduce
 from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip, Reinforce, Surrogate
 from rlnn_core.presets import PRESETS
@@ -34,6 +35,8 @@ class GRPOBlocks(NamedTuple):
     kl_cap: float | None
     skips_idle_rows: bool
     """Whether a row with no advantage is known to have no gradient."""
+    by_token: bool
+    """Whether each token's slope is known to depend only on its own log-prob."""
 
 
 def blocks_for(
@@ -69,7 +72,12 @@ def blocks_for(
         and type(policy_loss).__call__ is SurrogateLoss.__call__
     )
     reduce = adapting.reduction_of(policy_loss)
-    return GRPOBlocks(estimator, policy_loss, reduce, *kl, known and config.kl_coeff == 0)
+    by_token = (
+        isinstance(policy_loss, SurrogateLoss)
+        and known
+        and is_by_token(policy_loss.surrogate, policy_loss.ratio)
+    )
+    return GRPOBlocks(estimator, policy_loss, reduce, *kl, known and config.kl_coeff == 0, by_token)
 
 
 def _surrogate(config: GRPOConfig, preset: Any) -> Surrogate:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -93,6 +94,29 @@ class Retracts(Protocol):
 
     def retract(self, cache: Any, counts: Array, /) -> Any:
         """The cache as if each row had not been given its last `counts` tokens."""
+
+
+@runtime_checkable
+class ExtendsInPlace(Protocol):
+    def extend_in_place(self, token_ids: Array, cache: Any, /) -> tuple[Array, Any]:
+        """`extend`, for sampling. `cache` is spent, and the new one never goes to `extend`."""
+
+
+@runtime_checkable
+class JoinsCaches(Protocol):
+    def can_join(self) -> bool: ...
+
+    def join(self, cache: Any, other: Any, /) -> Any:
+        """The rows of one and then of the other, which may have had different numbers of tokens."""
+
+
+MOST_PACKED_BYTES = 2**31
+
+
+@runtime_checkable
+class PacksWeights(Protocol):
+    def packing(self) -> AbstractContextManager[None]:
+        """Meanwhile no weight changes, so a small model may keep them in a quicker layout too."""
 
 
 @runtime_checkable

@@ -44,7 +44,9 @@ class SFT(OfflineLearner[SFTConfig]):
         _, sequences = self._sequences(examples)
         tokens = int(sequences.mask().sum())
         numbers = {"tokens": max(1, tokens)}
-        metrics = self._actor.step(loss, sequences, [sequences.by_length()], {}, numbers, rate)
+        metrics = self._actor.step(
+            loss, sequences, [sequences.by_length()], {}, numbers, rate, by_token=True
+        )
         return {**metrics, "tokens": tokens}
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Generic, Literal, NamedTuple, overload
+from collections.abc import Callable
+from typing import Any, Generic, Literal, NamedTuple, overload
 
 from rlnn_core.arguments import checks
 from rlnn_core.arguments.call import Call
@@ -84,6 +85,32 @@ def linear_log_probs(
     array([0.75])
     """
     call = Call(hidden=hidden, weight=weight, token_ids=token_ids, mask=mask, bias=bias)
+    ready = prepared(call, frozen_head, entropy, temperature, top_k, top_p, logit_cap)
+    log_probs, spread = ready.scores()
+    result: A = ready.finished(log_probs)
+    return TokenScores(result, ready.finished(spread, by_id=False)) if entropy else result
+
+
+class Prepared(NamedTuple):
+    """A call's arguments, checked and made flat."""
+
+    head: vocabulary_slices.Head
+    counted: Array
+    scores: Callable[[], tuple[Array, Array]]
+    """Gives the flat log-probs and entropies."""
+    finished: Callable[..., Any]
+    """From one of those to the caller's shape and type."""
+
+
+def prepared(
+    call: Call[Any],
+    frozen_head: bool,
+    entropy: bool,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    logit_cap: float | None = None,
+) -> Prepared:
     xp, shape, vocabulary = call.xp, *_check_shapes(call)
     checks.switch("entropy", entropy)
     support, counted = Support.read(top_k, top_p), call.mask()
@@ -93,16 +120,20 @@ def linear_log_probs(
     if checks.switch("frozen_head", frozen_head):
         hold = call.engine.stop_gradient
         head = head._replace(
-            weight=hold(head.weight), bias=None if bias is None else hold(head.bias)
+            weight=hold(head.weight), bias=None if head.bias is None else hold(head.bias)
         )
     if support is not None and math.prod(shape) > 0:
         # A floor must meet the same rounding that found it, so the products stay wide.
         head = head._replace(floor=_floor(call, head, support), temperature=None)
     flat = None if counted is None else xp.reshape(counted, (math.prod(shape),))
     kernel = call.engine.linear_scores if math.prod(shape) else _of_nothing
-    log_probs, spread = (xp.reshape(x, shape) for x in kernel(head, flat, entropy, frozen_head))
-    result = call.result(zero_masked(xp, xp.where(inside, log_probs, math.nan), counted))
-    return TokenScores(result, call.result(zero_masked(xp, spread, counted))) if entropy else result
+
+    def finished(scores: Array, *, by_id: bool = True) -> Any:
+        scores = xp.reshape(scores, shape)
+        scores = xp.where(inside, scores, math.nan) if by_id else scores
+        return call.result(zero_masked(xp, scores, counted))
+
+    return Prepared(head, flat, lambda: kernel(head, flat, entropy, frozen_head), finished)
 
 
 def _check_shapes(call: Call[object]) -> tuple[tuple[int, ...], int]:

@@ -1,6 +1,5 @@
 """GAE's CPU kernel inside a compiled program. XLA's own loop takes several times as long."""
 
-import re
 from collections.abc import Sequence
 from functools import cache, partial
 from importlib import import_module
@@ -15,11 +14,10 @@ from jax.interpreters import batching, mlir
 
 from rlnn_core.engine.cpu_kernels.host_engine import catalogue
 from rlnn_core.maths.advantages import gae
+from rlnn_jax.kernels.xla_layout import is_as_expected
 from rlnn_jax.xp import is_whole
 
 _TARGET = "rlnn_gae"
-_NEWEST_TESTED = (0, 10)
-"""The handler reads XLA's structures by offset, so a later JAX takes XLA's own loop."""
 
 
 def traced_gae(arrays: Sequence[jax.Array], gamma: float, lam: float) -> Sequence[jax.Array] | None:
@@ -28,7 +26,7 @@ def traced_gae(arrays: Sequence[jax.Array], gamma: float, lam: float) -> Sequenc
     pairs = zip(arrays, dtypes, strict=True)
     if not all(isinstance(x, jax.Array) and (x.shape, x.dtype) == (shape, y) for x, y in pairs):
         return None
-    if not shape or 0 in shape or jax.__version_info__[:2] > _NEWEST_TESTED:
+    if not shape or 0 in shape:
         return None
     if not all(map(is_whole, arrays)):  # This primitive has no rule for their types.
         return None
@@ -77,14 +75,9 @@ def _batched(
 @cache
 def _registered() -> bool:
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    found = header.exists() and re.search(
-        r"_MAJOR 0\n.*?_MINOR (\d+)", header.read_text(), re.DOTALL
-    )
-    if not found or catalogue() is None:
+    if not (header.exists() and is_as_expected(header.read_text())) or catalogue() is None:
         return False
     handler = import_module("rlnn_jax.kernels.handler")
-    if int(found[1]) not in handler.API_MINORS:
-        return False
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(handler.GAE.ctypes), platform="cpu")
     return True
 

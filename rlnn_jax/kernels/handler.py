@@ -1,4 +1,4 @@
-"""A handler for XLA's foreign function interface. Offsets are in words of its `c_api.h`."""
+"""A handler for XLA's foreign function interface."""
 
 from functools import partial
 from typing import Any
@@ -9,11 +9,19 @@ import numpy as np
 from rlnn_core.engine.cpu_kernels.compiling import helper, kept_on_disk
 from rlnn_core.engine.cpu_kernels.elementwise import pointer
 from rlnn_core.engine.cpu_kernels.scans import gae_into, gae_step_by_step
-
-API_MINORS = (1, 2, 3)
-_EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14
-_DATA, _RANK, _DIMS = 3, 4, 5
-_METADATA_KIND, _METADATA, _VERSION, _TRAITS = 1, 3, 6, 8
+from rlnn_jax.kernels.xla_layout import (
+    API_MINOR,
+    ARGUMENTS,
+    DATA,
+    DIMS,
+    EXTENSION,
+    METADATA,
+    METADATA_KIND,
+    RANK,
+    RESULTS,
+    TRAITS,
+    VERSION,
+)
 
 _array: Any = numba.carray  # type: ignore[attr-defined]
 _cfunc: Any = numba.cfunc
@@ -26,19 +34,19 @@ def _word(address: int, offset: int) -> Any:
 
 @helper
 def _data(buffers: int, which: int, size: int, dtype: Any) -> Any:
-    return _array(pointer(_word(_word(buffers, which), _DATA)), size, dtype)
+    return _array(pointer(_word(_word(buffers, which), DATA)), size, dtype)
 
 
 def _gae(frame: int) -> int:
     """Returns no error. XLA first calls it with an extension, to ask for its version."""
-    extension = _word(frame, _EXTENSION)
-    if extension != 0 and _array(pointer(extension), 3, np.int32)[2] == _METADATA_KIND:
-        metadata = _array(pointer(_word(extension, _METADATA)), _TRAITS + 1, np.int32)
-        metadata[_VERSION], metadata[_VERSION + 1], metadata[_TRAITS] = 0, API_MINORS[0], 0
+    extension = _word(frame, EXTENSION)
+    if extension != 0 and _array(pointer(extension), 3, np.int32)[2] == METADATA_KIND:
+        metadata = _array(pointer(_word(extension, METADATA)), TRAITS + 1, np.int32)
+        metadata[VERSION], metadata[VERSION + 1], metadata[TRAITS] = 0, API_MINOR, 0
         return 0
-    given, results = _word(frame, _ARGUMENTS), _word(frame, _RESULTS)
+    given, results = _word(frame, ARGUMENTS), _word(frame, RESULTS)
     lead = _word(given, 0)
-    shape = _array(pointer(_word(lead, _DIMS)), _word(lead, _RANK), np.int64)
+    shape = _array(pointer(_word(lead, DIMS)), _word(lead, RANK), np.int64)
     size, settings = shape.prod(), _data(given, 5, 2, np.float32)
     arrays = (
         _data(given, 0, size, np.float32),

@@ -60,7 +60,7 @@ def _with_gradient(
     return log_probs, spread
 
 
-def _after(tile: Head, *earlier: mx.array) -> Head:
+def after(tile: Head, *earlier: mx.array) -> Head:
     """Through a condition that always holds, since `mx.depends` fails under vmap."""
     done = mx.any(mx.stack([mx.array(True), *(x.reshape(-1)[0] == 0 for x in earlier)]))
     return tile._replace(hidden=mx.where(done, tile.hidden, 0))
@@ -70,7 +70,7 @@ def _forward(head: Head, entropy: bool, budget: int) -> Scores:
     totals = vocabulary_slices.no_totals(xp, head)
     for _, tile in vocabulary_slices.slices(head, budget):
         totals = vocabulary_slices.with_tile(
-            xp, totals, vocabulary_slices.tile_logits(xp, _after(tile, *totals)), entropy
+            xp, totals, vocabulary_slices.tile_logits(xp, after(tile, *totals)), entropy
         )
     return vocabulary_slices.finished(xp, head, totals)
 
@@ -89,7 +89,7 @@ def _backward(
     weight_parts: list[mx.array] = []
     bias_parts: list[mx.array] = []
     for part, tile in vocabulary_slices.slices(head, budget):
-        waiting = _after(tile, for_hidden, *weight_parts[-1:], *bias_parts[-1:])
+        waiting = after(tile, for_hidden, *weight_parts[-1:], *bias_parts[-1:])
         logits = vocabulary_slices.tile_logits(xp, waiting)
         slopes = vocabulary_slices.softmax_slopes(
             xp, logits, scores, for_log_probs - for_total, for_entropy

@@ -4,6 +4,8 @@ from typing import TypeAlias
 
 import mlx.core as mx
 
+from rlnn_core.language.sampling.caches import growth
+
 Held: TypeAlias = tuple[mx.array, ...]
 """A layer's keys and values, or its recurrent states. Empty before the prompt."""
 
@@ -14,10 +16,11 @@ class Masks:
     def __init__(self, width: int, before: mx.array | None) -> None:
         self._width, self._before = width, before
         self._made: dict[int | None, mx.array] = {}
+        self.filled = 0 if before is None else before.shape[1]
         self.offset = 0 if before is None else before.sum(axis=1)
 
     def within(self, window: int | None, spelt_out: bool) -> mx.array | str:
-        slots = self._width + (0 if self._before is None else self._before.shape[1])
+        slots = self._width + self.filled
         window = None if window is None or slots <= window else window
         if self._before is None and window is None and not spelt_out:
             return "causal"
@@ -58,6 +61,19 @@ class AttentionCache:
             values = mx.concatenate([self.held[1], values], axis=2)
         self.held = keys, values
         return keys, values
+
+
+class RoomyCache(AttentionCache):
+    """For sampling. It writes in place, into arrays that have room for more tokens."""
+
+    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        end = (filled := self._masks.filled) + keys.shape[2]
+        if end > self.held[0].shape[2]:
+            room = [(0, 0), (0, 0), (0, end - filled + growth(end)), (0, 0)]
+            self.held = tuple(mx.pad(x[:, :, :filled], room) for x in self.held)
+        for buffer, new in zip(self.held, (keys, values), strict=True):
+            buffer[:, :, filled:end] = new
+        return self.held[0][:, :, :end], self.held[1][:, :, :end]
 
 
 class RecurrentCache:

@@ -28,7 +28,9 @@ from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.weight_files import write_weights
 from rlnn_core.language.protocols import LoadOptions, PlainModel
-from rlnn_mlx.language.cache import AttentionCache, Held, Masks, RecurrentCache
+from rlnn_core.language.sampling.caches import joined
+from rlnn_mlx.engine import ENGINE
+from rlnn_mlx.language.cache import AttentionCache, Held, Masks, RecurrentCache, RoomyCache
 from rlnn_mlx.language.families import load_family
 from rlnn_mlx.language.layout import published
 from rlnn_mlx.language.mended_layers import FrozenPadding, mix_in
@@ -58,11 +60,22 @@ class MlxLmModel(Module):
         layers = self._caches([()] * len(self.lm.layers), Masks(width, None), lengths)
         return self._run(token_ids, layers, mx.arange(width) < lengths[:, None])
 
-    def extend(self, token_ids: mx.array, cache: _Cache) -> tuple[mx.array, _Cache]:
+    def extend(
+        self, token_ids: mx.array, cache: _Cache, kind: type[AttentionCache] = AttentionCache
+    ) -> tuple[mx.array, _Cache]:
         past, before = cache
         visible = mx.concatenate([before, mx.ones(token_ids.shape, mx.bool_)], axis=1)
-        layers = self._caches(past, Masks(token_ids.shape[1], before), None)
+        layers = self._caches(past, Masks(token_ids.shape[1], before), None, kind)
         return self._run(token_ids, layers, visible)
+
+    def extend_in_place(self, token_ids: mx.array, cache: _Cache) -> tuple[mx.array, _Cache]:
+        return self.extend(token_ids, cache, RoomyCache)
+
+    def can_join(self) -> bool:
+        return not self._recurrent
+
+    def join(self, cache: _Cache, other: _Cache) -> _Cache:
+        return joined(ENGINE, cache, other)
 
     def select(self, cache: _Cache, rows: mx.array) -> _Cache:
         return [tuple(x[rows] for x in held) for held in cache[0]], cache[1][rows]
@@ -174,11 +187,15 @@ class MlxLmModel(Module):
         weights = dict(tree_flatten(utils.dequantize_model(lm).parameters()))
         return published(self._family, weights)
 
-    def _caches(self, past: list[Held], masks: Masks, lengths: mx.array | None) -> list[_Layer]:
+    def _caches(
+        self,
+        past: list[Held],
+        masks: Masks,
+        lengths: mx.array | None,
+        kind: type[AttentionCache] = AttentionCache,
+    ) -> list[_Layer]:
         return [
-            RecurrentCache(held, lengths)
-            if index in self._recurrent
-            else AttentionCache(held, masks)
+            RecurrentCache(held, lengths) if index in self._recurrent else kind(held, masks)
             for index, held in enumerate(past)
         ]
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Protocol, TypeAlias
@@ -26,6 +26,13 @@ Pulls: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor]
 """The gradients that arrive for the three `Scores`. The entropy's is None if it is not wanted."""
 Gradients: TypeAlias = tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]
 """For a `Head`'s states, weight and bias."""
+ScoredBlock: TypeAlias = tuple[
+    torch.Tensor,
+    torch.Tensor,
+    Callable[[torch.Tensor, torch.Tensor | None, torch.Tensor | None], torch.Tensor],
+]
+"""Log-probs and entropies, and a function of the slopes of the log-probs. That adds to the sums
+that it is given for the weight and the bias, and returns the states' gradient."""
 
 
 class TritonKernels(Protocol):
@@ -38,6 +45,8 @@ class TritonKernels(Protocol):
     ) -> tuple[torch.Tensor, torch.Tensor]: ...
 
     def scores(self, head: Head) -> Scores: ...
+
+    def scored_block(self, head: Head) -> ScoredBlock: ...
 
     def gradients(
         self, head: Head, known: Scores, pulls: Pulls, wants_weight: bool

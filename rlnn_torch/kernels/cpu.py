@@ -5,15 +5,17 @@ NumPy views of a few tensors take longer to make than a thousand steps take to s
 
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
-from torch import Size, Tensor, empty_like, float32, from_numpy
+from torch import Size, Tensor, empty_like, float32, from_numpy, get_num_threads
 from torch import bool as boolean
 from torch import dtype as DType
 
 from rlnn_core.engine.cpu_kernels.host_engine import catalogue
+from rlnn_core.engine.cpu_kernels.threads import side_by_side
 
-_SMALL = 2**15
+_SMALL, _WORTH_THREADS = 2**15, 2**19
 
 
 def gae_by_address(
@@ -40,10 +42,18 @@ def gae_by_address(
         return None
     if not (out and summed):
         return None
-    fine = kernel(
-        first, second, third, dead, ended, out, summed, gamma, gamma * lam, shape[-1], size
-    )
-    return (advantages, returns) if fine else None
+    settings = gamma, gamma * lam, shape[-1]
+    if size < _WORTH_THREADS or (threads := min(get_num_threads(), size // shape[-1])) == 1:
+        fine = kernel(first, second, third, dead, ended, out, summed, *settings, size)
+        return (advantages, returns) if fine else None
+
+    def part(start: int, stop: int) -> object:
+        reals = [x + 4 * start for x in (first, second, third, out, summed)]
+        return kernel(*reals[:3], dead + start, ended + start, *reals[3:], *settings, stop - start)
+
+    threads = min(threads, 2 * size // _WORTH_THREADS)
+    ends = [size // shape[-1] * x // threads * shape[-1] for x in range(threads + 1)]
+    return (advantages, returns) if all(side_by_side(part, list(pairwise(ends)))) else None
 
 
 def _address(x: Tensor, dtype: DType, shape: Size) -> int:

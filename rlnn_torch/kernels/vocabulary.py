@@ -15,6 +15,7 @@ from rlnn_torch.kernels.availability import (
     in_forward_mode,
     triton_kernels,
 )
+from rlnn_torch.kernels.products import product, serves
 
 
 def linear_scores(
@@ -39,7 +40,7 @@ def _apply(head: Head, entropy: bool, eager: bool) -> tuple[torch.Tensor, ...]:
     return _LinearScores.forward(*head, entropy, eager=False)
 
 
-def _kernels(head: Head, eager: bool) -> TritonKernels | None:
+def kernels_for(head: Head, eager: bool) -> TritonKernels | None:
     """Triton's have no cap."""
     return triton_kernels(head.hidden.detach()) if eager and head.cap is None else None
 
@@ -52,7 +53,7 @@ def _budget(hidden: torch.Tensor) -> int:
     )
 
 
-def _without_autocast(hidden: torch.Tensor) -> torch.autocast:
+def without_autocast(hidden: torch.Tensor) -> torch.autocast:
     """The two passes must round alike, and only the forward one would be under autocast."""
     return torch.autocast("cpu" if hidden.is_meta else hidden.device.type, enabled=False)
 
@@ -73,10 +74,10 @@ class _LinearScores(torch.autograd.Function):
         eager: bool,
     ) -> tuple[torch.Tensor, ...]:
         head = Head(hidden, weight, bias, ids, floor, temperature, cap)
-        with _without_autocast(hidden):
-            if triton := _kernels(head, eager):
+        with without_autocast(hidden):
+            if triton := kernels_for(head, eager):
                 return tuple(triton.scores(head))
-            return tuple(vocabulary_slices.forward(xp, head, entropy, _budget(hidden)))
+            return tuple(vocabulary_slices.forward(xp, head, entropy, _budget(hidden), product))
 
     @staticmethod
     def setup_context(
@@ -96,9 +97,9 @@ class _LinearScores(torch.autograd.Function):
         # A graph of this pass, for a second derivative, allows no writing in place. Nor does vmap.
         in_place = ctx.eager and not torch.is_grad_enabled()
         in_place = in_place and all(has_memory(x) for x in pulls if x is not None)
-        with _without_autocast(head.hidden):
+        with without_autocast(head.hidden):
             arguments = head, scores, pulls, ctx.needs_input_grad[1]
-            triton = _kernels(head, in_place)
+            triton = kernels_for(head, in_place)
             gradients = triton.gradients(*arguments) if triton else _backward(*arguments, in_place)
         return *gradients, None, None, None, None, None, None
 
@@ -112,7 +113,7 @@ def _backward(
     for_weight = torch.empty_like(weight) if wants_weight and in_place else None
     weight_parts, bias_parts = [], []
     for part, tile in vocabulary_slices.slices(head, _budget(hidden)):
-        logits = vocabulary_slices.tile_logits(xp, tile)
+        logits = vocabulary_slices.tile_logits(xp, tile, product)
         slopes = vocabulary_slices.softmax_slopes(
             xp, logits, scores, for_log_probs - for_total, for_entropy
         )
@@ -122,11 +123,14 @@ def _backward(
         slopes = (slopes.scatter_add_ if in_place else slopes.scatter_add)(1, columns, own)
         slopes = vocabulary_slices.before_cap(xp, tile, logits, slopes)
         rows = tile.weight.to(hidden.dtype)
-        for_hidden = for_hidden.addmm_(slopes, rows) if in_place else for_hidden + slopes @ rows
-        if for_weight is not None and weight.dtype == hidden.dtype:
+        adds = in_place and not serves(slopes, rows.T)
+        for_hidden = (
+            for_hidden.addmm_(slopes, rows) if adds else for_hidden + product(slopes, rows.T)
+        )
+        if for_weight is not None and adds and weight.dtype == hidden.dtype:
             torch.mm(slopes.T, hidden, out=for_weight[part])
         elif for_weight is not None:
-            for_weight[part] = slopes.T @ hidden
+            for_weight[part] = product(slopes.T, hidden.T)
         elif wants_weight:
             weight_parts.append((slopes.T @ hidden).to(weight.dtype))
         if bias is not None:

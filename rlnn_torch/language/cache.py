@@ -5,8 +5,11 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import torch
+from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer
+
+from rlnn_core.language.sampling.caches import growth
 
 Layers: TypeAlias = list[tuple[torch.Tensor, ...]]
 """Each layer's keys and values, or else its convolution's last inputs and any recurrent state."""
@@ -27,8 +30,41 @@ def as_cache(layers: Layers, recurrent: Sequence[bool], filled: int) -> DynamicC
     return past
 
 
+class _RoomyLayer(DynamicLayer):  # type: ignore[misc, unused-ignore]
+    """Its tensors are views of `buffers`, which have room for more tokens."""
+
+    def __init__(self, buffers: tuple[torch.Tensor, ...], filled: int) -> None:
+        super().__init__()
+        self.buffers, self.is_initialized = buffers, True
+        self.dtype, self.device = buffers[0].dtype, buffers[0].device
+        self.keys, self.values = (x[:, :, :filled] for x in buffers)
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        end = (filled := self.keys.shape[2]) + keys.shape[2]
+        if end > self.buffers[0].shape[2]:
+            room = end - filled + growth(end)
+            self.buffers = tuple(pad(x, (0, 0, 0, room)) for x in (self.keys, self.values))
+        for buffer, new in zip(self.buffers, (keys, values), strict=True):
+            buffer[:, :, filled:end] = new
+        self.keys, self.values = (x[:, :, :end] for x in self.buffers)
+        return self.keys, self.values
+
+    def held(self) -> tuple[torch.Tensor, ...]:
+        return self.buffers
+
+
+def as_roomy_cache(layers: Layers, filled: int) -> DynamicCache:
+    """It writes in place. `layers` is emptied, so that a buffer that is outgrown is freed."""
+    past = DynamicCache()
+    past.layers = [_RoomyLayer(held, filled) for held in layers]
+    layers.clear()
+    return past
+
+
 def as_layers(past: DynamicCache) -> Layers:
-    return [(x.keys, x.values) if isinstance(x, DynamicLayer) else x.held() for x in past.layers]
+    return [(x.keys, x.values) if type(x) is DynamicLayer else x.held() for x in past.layers]
 
 
 @cache

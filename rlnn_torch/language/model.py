@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModel, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedModel
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    DynamicCache,
+    PreTrainedModel,
+)
 from transformers.pytorch_utils import Conv1D
 
 from rlnn_core.arrays import HostArray
@@ -26,8 +33,11 @@ from rlnn_core.language.model.loading import resolve_targets
 from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.weight_files import write_weights
 from rlnn_core.language.protocols import LoadOptions, PlainModel
+from rlnn_core.language.sampling.caches import joined
 from rlnn_torch.blocks import blocks_of
-from rlnn_torch.language.cache import Layers, as_cache, as_layers
+from rlnn_torch.engine import ENGINE
+from rlnn_torch.language import linears
+from rlnn_torch.language.cache import Layers, as_cache, as_layers, as_roomy_cache
 from rlnn_torch.language.merging import published
 from rlnn_torch.language.recomputing import recompute
 
@@ -63,28 +73,40 @@ class TransformersModel(torch.nn.Module):
     ) -> tuple[torch.Tensor, _Cache]:
         width = token_ids.shape[1]
         slots = torch.arange(width, device=token_ids.device)
+        empty = as_cache([], self._recurrent, 0)
         if room == 0 or width + room <= self._reach:
-            hidden, layers = self._run(token_ids, [], 0, position_ids=slots.expand_as(token_ids))
+            hidden, layers = self._run(token_ids, empty, position_ids=slots.expand_as(token_ids))
             return hidden, _Cache(layers, slots < lengths[:, None])
         # A window or a recurrence would count the padding between a prompt and its completion, so
         # it goes in front. That costs a mask, which the quickest attention kernels do not take.
         padding = (width - lengths[:, None]).long()
         positions, visible = (slots - padding).clamp(min=0), slots >= padding
         hidden, layers = self._run(
-            token_ids.gather(1, positions), [], 0, position_ids=positions, attention_mask=visible
+            token_ids.gather(1, positions), empty, position_ids=positions, attention_mask=visible
         )
         rows = torch.arange(len(hidden), device=hidden.device)[:, None]
         return hidden[rows, (slots + padding) % width], _Cache(layers, visible)
 
     def extend(self, token_ids: torch.Tensor, cache: _Cache) -> tuple[torch.Tensor, _Cache]:
-        offsets = torch.arange(token_ids.shape[1], device=token_ids.device)
-        positions = cache.visible.sum(1, keepdim=True) + offsets
-        visible = torch.cat([cache.visible, torch.ones_like(token_ids, dtype=torch.bool)], dim=1)
-        filled = cache.visible.shape[1]
-        hidden, layers = self._run(
-            token_ids, cache.layers, filled, position_ids=positions, attention_mask=visible
-        )
-        return hidden, _Cache(layers, visible)
+        past = as_cache(cache.layers, self._recurrent, cache.visible.shape[1])
+        return self._extend(token_ids, past, cache.visible)
+
+    def extend_in_place(
+        self, token_ids: torch.Tensor, cache: _Cache
+    ) -> tuple[torch.Tensor, _Cache]:
+        if self._recurrent:
+            return self.extend(token_ids, cache)
+        past = as_roomy_cache(cache.layers, cache.visible.shape[1])
+        return self._extend(token_ids, past, cache.visible)
+
+    def can_join(self) -> bool:
+        return self._reach > 0
+
+    def join(self, cache: _Cache, other: _Cache) -> _Cache:
+        return _Cache(*joined(ENGINE, cache, other))
+
+    def packing(self) -> AbstractContextManager[None]:
+        return linears.packing(self)
 
     def select(self, cache: _Cache, rows: torch.Tensor) -> _Cache:
         layers = [tuple(x.index_select(0, rows) for x in held) for held in cache.layers]
@@ -118,6 +140,11 @@ class TransformersModel(torch.nn.Module):
     def head(self) -> tuple[torch.Tensor, torch.Tensor | None]:
         layer = self.lm.get_output_embeddings()
         return layer.weight, layer.bias
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        layer = self.lm.get_output_embeddings()
+        logits: torch.Tensor = layer(hidden.to(layer.weight.dtype))
+        return logits
 
     def logit_transform(self) -> tuple[float, float | None]:
         return self._transform.scale, self._transform.cap
@@ -162,10 +189,18 @@ class TransformersModel(torch.nn.Module):
     def exported(self, dtype: str) -> Iterator[tuple[str, torch.Tensor]]:
         return published(self.lm, getattr(torch, dtype))
 
+    def _extend(
+        self, token_ids: torch.Tensor, past: DynamicCache, before: torch.Tensor
+    ) -> tuple[torch.Tensor, _Cache]:
+        offsets = torch.arange(token_ids.shape[1], device=token_ids.device)
+        positions = before.sum(1, keepdim=True) + offsets
+        visible = torch.cat([before, torch.ones_like(token_ids, dtype=torch.bool)], dim=1)
+        hidden, layers = self._run(token_ids, past, position_ids=positions, attention_mask=visible)
+        return hidden, _Cache(layers, visible)
+
     def _run(
-        self, token_ids: torch.Tensor, layers: Layers, filled: int, **inputs: torch.Tensor
+        self, token_ids: torch.Tensor, past: DynamicCache, **inputs: torch.Tensor
     ) -> tuple[torch.Tensor, Layers]:
-        past = as_cache(layers, self._recurrent, filled)
         with self._precision(token_ids):
             output = self.lm.base_model(
                 token_ids.long(), **{self._cache_argument: past}, use_cache=True, **inputs
@@ -258,4 +293,5 @@ def _prepared(lm: PreTrainedModel, options: LoadOptions) -> TransformersModel:
     for parameter in lm.parameters():
         if parameter.requires_grad and (lora.rank or not options.frozen):
             parameter.data = parameter.data.float()
+    linears.quicken(lm)
     return model

@@ -32,6 +32,7 @@ UNTRACEABLE = {
         "ReMax",
         "GroupAdvantage",
         "linear_log_probs",
+        "linear_policy_loss",
     ]
 }
 

@@ -57,7 +57,7 @@ def test_no_function_waits_for_the_device(name):
     for _ in range(8):
         case = subject.native(subject.draw(draw))
         case = {k: x.to(DEVICE) if torch.is_tensor(x) else x for k, x in case.items()}
-        if name == "linear_log_probs":
+        if name in ("linear_log_probs", "linear_policy_loss"):
             case.pop("mask", None)  # Packing is its one wait.
         variables = [case[k].requires_grad_() for k in subject.variables(case)]
         torch.cuda.set_sync_debug_mode("error")

@@ -29,7 +29,7 @@ launched, start = set(), launch.over_rows
 launch.over_rows = lambda kernel, *rest: (launched.add(kernel), start(kernel, *rest))
 scans._LONGEST_BLOCK = 16  # So that short rows span several blocks.
 select = ["gae.*oracle", "gae.*nan*", "gae.long*"]
-select += ["*.scan_kernel*", "*.sliced*", "linear_log_probs.*oracle"]
+select += ["*.scan_kernel*", "*.sliced*", "linear_log_probs.*oracle", "linear_policy_loss.*oracle"]
 report = check_backend("torch", select=select, examples=6)
 assert report.ok, report
 assert len(launched) == 4, launched
@@ -86,6 +86,17 @@ for rl in (rlnn_torch, rlnn_jax):
     for ours, right, limit in zip(results(rl, "bfloat16"), wide, [1e-6, 1e-6, 2**-7, 2**-7]):
         assert np.linalg.norm(ours - right) < limit * np.linalg.norm(right)
     assert narrowed
+
+def known_loss(dtype):
+    hidden, weight = (torch.tensor(x).to(dtype).requires_grad_() for x in layer)
+    bias, ids = torch.linspace(-1, 1, 600).requires_grad_(), torch.tensor([0, 255, 256, 400, 599])
+    options = {"bias": bias, "temperature": 0.7}
+    old = rlnn_torch.linear_log_probs(hidden, weight, ids, **options).detach() + 0.1
+    loss = rlnn_torch.linear_policy_loss(hidden, weight, ids, old, torch.arange(5.0), **options)
+    return loss.value.detach(), *torch.autograd.grad(loss.value, (hidden, weight, bias))
+
+for ours, right in zip(known_loss(torch.bfloat16), known_loss(torch.float32)):
+    assert (ours - right).norm() < 2**-7 * right.norm()
 
 # Logits that tie to within rounding must not all fall below the floor.
 torch.manual_seed(0)

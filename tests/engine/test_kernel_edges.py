@@ -2,16 +2,20 @@
 
 import numpy as np
 import pytest
+import torch
 
+import rlnn_torch
 from rlnn_conformance.running.backend import find, subject_of
 from rlnn_conformance.running.compare import expect_outputs
 from rlnn_conformance.specs import SPECS
 from rlnn_core.engine.cpu_kernels import choices, estimators, groups
 from rlnn_core.engine.cpu_kernels.lanes import LANES
 from rlnn_core.engine.cpu_kernels.scans import TILE
+from rlnn_core.engine.cpu_kernels.threads import side_by_side
 from rlnn_core.engine.registry import preferring
 from rlnn_jax import xp as jax_xp
 from rlnn_mlx import xp as mlx_xp
+from rlnn_torch.kernels import cpu
 
 
 def around(*sizes):
@@ -96,3 +100,22 @@ def test_folded_counts_on_jax(step):
     for share in (0.5, 1.0):
         mask = flags((1, jax_xp._FEWEST_FOLDED + step), share)
         assert count(mask) == mask.sum()
+
+
+@pytest.mark.parametrize("shape", [(7, 2**17 + 1), (2**15 + 1, 33), (1, 2**20)])
+def test_gae_on_several_threads_is_that_of_one(shape, monkeypatch):
+    rng = np.random.default_rng(0)
+    reals = [torch.from_numpy(rng.standard_normal(shape, "f")) for _ in range(3)]
+    ends = {k: torch.from_numpy(rng.random(shape) < 0.01) for k in ("terminated", "truncated")}
+
+    def on(threads):
+        monkeypatch.setattr(cpu, "get_num_threads", lambda: threads)
+        return rlnn_torch.gae(*reals, **ends)
+
+    parts = []
+    monkeypatch.setattr(cpu, "side_by_side", lambda *x: parts.append(x[1]) or side_by_side(*x))
+    torch.testing.assert_close(on(3), on(1))
+    assert list(map(len, parts)) == ([3] if shape[0] > 1 else [])
+    reals[0][-1, -1], ends["terminated"][-1, -2] = float("nan"), True
+    spoilt = on(3).advantages.isnan()
+    assert spoilt.nonzero().tolist() == [[shape[0] - 1, shape[1] - 1]]

@@ -183,7 +183,7 @@ def test_the_estimate_counts_the_weights_and_names_what_would_fit(tiny, monkeypa
 def test_running_out_of_memory_gives_the_advice(rl, tiny, tmp_path, monkeypatch, capsys):
     from rlnn_core.language.model.policy import LanguageRole
 
-    def too_much(*_):
+    def too_much(*_, **__):
         if rl.ENGINE.name == "mlx":  # On a CPU it would be granted, and never filled.
             raise RuntimeError("[metal::malloc] Attempting to allocate 4503599627370496 bytes")
         rl.ENGINE.to_numpy(rl.ENGINE.xp.ones((2**25, 2**25)))

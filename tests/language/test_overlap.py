@@ -60,9 +60,9 @@ def test_the_loss_is_the_decoupled_one(tiny, monkeypatch):
 
     seen, step = [], LanguageRole.step
 
-    def spy(role, objective, sequences, pieces, tables, *rest):
+    def spy(role, objective, sequences, pieces, tables, *rest, **options):
         seen.append((role.replica.score(sequences)[0], tables, sequences.mask()))
-        return step(role, objective, sequences, pieces, tables, *rest)
+        return step(role, objective, sequences, pieces, tables, *rest, **options)
 
     monkeypatch.setattr(LanguageRole, "step", spy)
     with stale(tiny(), 2, {"learning_rate": 0.03, "batch_size": 8}) as agent:
@@ -88,7 +88,7 @@ def test_later_rounds_go_on_while_an_update_trains(tiny, monkeypatch, remote):
         if path == "/v1/completions" and body["max_tokens"] > 1 and next(count) == 15:
             meeting.wait()
 
-    monkeypatch.setattr(LanguageRole, "step", lambda *x: (meeting.wait(), step(*x))[1])
+    monkeypatch.setattr(LanguageRole, "step", lambda *x, **y: (meeting.wait(), step(*x, **y))[1])
     with closing(StandIn(tiny())) as server:
         server.before = in_the_server
         settings = {"sampler_url": server.url} if remote else {}

@@ -19,7 +19,9 @@ from rlnn_conformance.oracle.kl import BOUND, estimate, ratio_of, sampler_weight
 from rlnn_conformance.oracle.reductions import aggregate, masked
 from rlnn_conformance.oracle.sums import total
 from rlnn_conformance.oracle.tables import Table, counted
+from rlnn_conformance.oracle.tokens import linear_log_probs
 
+_OF_THE_LAYER = ("hidden", "weight", "token_ids", "bias", "temperature", "logit_cap")
 Recipe = tuple[str, dict[str, float]]
 
 
@@ -111,6 +113,12 @@ def clipped_policy_loss(**case: Any) -> tuple[Ball, ...]:
         k: case.pop(k) for k in ("clip_eps", "clip_eps_high", "dual_clip") if k in case
     }
     return policy_loss(**case, surrogate=("RatioClip", settings))
+
+
+def linear_policy_loss(**case: Any) -> tuple[Ball, ...]:
+    layer = {name: case.pop(name) for name in _OF_THE_LAYER if name in case}
+    log_probs = linear_log_probs(**layer, mask=case.get("mask"))
+    return policy_loss(log_probs[0] if isinstance(log_probs, tuple) else log_probs, **case)
 
 
 def ppo_policy_loss(**case: Any) -> Ball:

@@ -23,8 +23,9 @@ def _micro_batches(subject: Subject, draw: Draw) -> tuple[Case, list[Case]]:
         del case["reduce"]
     by_token = {**subject.spec.convention, **case}.get("reduce", "token_mean") == "token_mean"
     count = int(case["mask"].sum() if by_token else case["mask"].any(axis=-1).sum())
+    rows = {k: x for k, x in arrays_of(case).items() if k not in subject.spec.shared}
     return case, [
-        {**case, **{k: x[row : row + 1] for k, x in arrays_of(case).items()}, "denominator": count}
+        {**case, **{k: x[row : row + 1] for k, x in rows.items()}, "denominator": count}
         for row in range(len(case["mask"]))
     ]
 

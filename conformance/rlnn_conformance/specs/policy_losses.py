@@ -3,14 +3,22 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from rlnn_conformance.inputs.real_draw import single
 from rlnn_conformance.inputs.strategies import CHOICES, Case, Draw, without
 from rlnn_conformance.oracle import policy_losses as oracle
+from rlnn_conformance.oracle.balls import exactly
+from rlnn_conformance.oracle.tables import Table
+from rlnn_conformance.oracle.tokens import linear_log_probs
 from rlnn_conformance.spec import Spec, Stated
 from rlnn_conformance.specs.adapters import METRICS, as_loss, with_surrogate
 from rlnn_conformance.specs.distributions import logits_and_choices
 from rlnn_conformance.specs.kl import ESTIMATORS
 from rlnn_conformance.specs.reductions import LOSS, masked_reduction
+from rlnn_conformance.specs.tokens import from_hidden
 
+_LEAST_LOG_PROB = -1e4
 FAMILY = "PolicyLoss"
 _ARRAYS = ("log_probs", "old_log_probs", "advantages")
 _CLIPS = {"clip_eps": (0.1, 0.3), "clip_eps_high": (0.4,)}
@@ -24,8 +32,11 @@ _SURROGATES: dict[str, dict[str, tuple[float, ...]]] = {
 
 
 def _batch(draw: Draw) -> Case:
-    shape = draw.shape()
-    log_probs, by_row = draw.log_probs(shape), draw.below(4) == 3
+    return _around(draw, draw.log_probs(draw.shape()))
+
+
+def _around(draw: Draw, log_probs: Table) -> Case:
+    shape, by_row = log_probs.shape, draw.below(4) == 3
     return {
         "log_probs": log_probs,
         "old_log_probs": draw.near(log_probs),
@@ -46,7 +57,11 @@ def _decoupled(draw: Draw) -> Case:
 
 
 def _any_axes(draw: Draw) -> Case:
-    case, name = _batch(draw), draw.choice(*_SURROGATES)
+    return _with_axes(draw, _batch(draw))
+
+
+def _with_axes(draw: Draw, case: Case) -> Case:
+    name = draw.choice(*_SURROGATES)
     case["surrogate"] = (name, draw.options(**_SURROGATES[name]))
     if name != "Reinforce":
         case |= draw.options(ratio=("row", "row_token"))
@@ -59,6 +74,13 @@ def _any_axes(draw: Draw) -> Case:
         }
         case |= draw.options(kl_estimator=ESTIMATORS, kl_cap=(0.3,))
     return case
+
+
+def _from_states(draw: Draw) -> Case:
+    layer = without(from_hidden, "top_k", "top_p", "mask")(draw)
+    log_probs = single(exactly(linear_log_probs)(**layer, entropy=True)[0])
+    case = _with_axes(draw, _around(draw, np.maximum(log_probs, _LEAST_LOG_PROB)))
+    return layer | {name: x for name, x in case.items() if name != "log_probs"}
 
 
 def _call_policy_loss(fn: Any, **case: Any) -> tuple[Any, ...]:
@@ -149,6 +171,19 @@ _ANY = replace(
 SPECS = (
     _PPO,
     _ANY,
+    Spec(
+        "linear_policy_loss",
+        FAMILY,
+        _from_states,
+        oracle.linear_policy_loss,
+        _ANY.outputs,
+        ("hidden", "weight", "bias"),
+        LOSS,
+        as_function=_call_policy_loss,
+        metrics=len(METRICS),
+        layers=("weight",),
+        shared=("weight", "bias"),
+    ),
     replace(_ANY, name="SurrogateLoss", as_function=as_loss(_ARRAYS, METRICS), effort=1),
     replace(
         _PPO,

@@ -66,7 +66,7 @@ def _support(draw: Draw) -> Case:
     return draw.options(top_k=(2, 1, 99), top_p=(0.5625 + 2**-9, 0.875 + 2**-9))
 
 
-def _from_hidden(draw: Draw) -> Case:
+def from_hidden(draw: Draw) -> Case:
     shape, count = draw.with_vocabulary()
     features = min(count - 1, 130, _MOST_WEIGHTS // count)
     hidden, weight = draw.noise((*shape, features)), draw.noise((count, features))
@@ -145,7 +145,7 @@ SPECS = (
     Spec(
         "linear_log_probs",
         FAMILY,
-        _from_hidden,
+        from_hidden,
         oracle.linear_log_probs,
         ("log_probs",),
         ("hidden", "weight", "bias"),

@@ -20,14 +20,17 @@ from rlnn_core.language.model.packing import Packed, Shapes, Tokens
 from rlnn_core.language.model.stored_names import MODEL, VALUE_HEAD
 from rlnn_core.language.protocols import HasFrozenHead, LanguageModel, has_static_cache
 from rlnn_core.language.sampling.generation import Generator
+from rlnn_core.maths.linear_losses import linear_loss
 from rlnn_core.maths.linear_scores import linear_log_probs
 from rlnn_core.nn.mlp import MLP
 from rlnn_core.ranks import ALONE, Ranks
+from rlnn_core.records import Loss
 from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.runtime.large import Sharded
 from rlnn_core.runtime.trainable import Modules, Trainable, stage
 
 Output: TypeAlias = Literal["log_probs", "values", "scores", "logits"]
+_MOST_PADDING_ON_A_CPU = 128
 
 
 class Sequences(NamedTuple):
@@ -117,6 +120,8 @@ class Replica:
         # A completion of one token needs no second pass, which other ranks would wait for.
         narrowest = 2 if self.sharded_by else 1
         self._shapes = Shapes(bucketed, config.max_prompt_length, longest, longest_row, narrowest)
+        if runtime.device.startswith("cpu") and not bucketed:
+            self._shapes = self._shapes._replace(most_padding=_MOST_PADDING_ON_A_CPU)
         self.generate = Generator(
             runtime, self.model, config.sample_batch_size, config.max_prompt_length
         )
@@ -148,10 +153,24 @@ class Replica:
         """Log-probs are under the settings of sampling, so that a ratio starts at 1."""
         return self._through(partial(self._outputs, modules, packed, options))
 
+    def loss(
+        self, modules: Modules, packed: Packed, objective: Callable[[Array], Loss[Array]]
+    ) -> Loss[Array]:
+        """`objective(outputs)`, for one that is a sum over tokens' log-probs, in less time."""
+        score = partial(linear_loss, objective, by_token=True)
+        loss: Loss[Array] = self._through(partial(self._outputs, modules, packed, {}, score))
+        return loss
+
     def _through(self, run: Callable[[], Array]) -> Array:
         return run() if self.sharded_by is None else self.sharded_by.through(self.model, run)
 
-    def _outputs(self, modules: Modules, packed: Packed, options: dict[str, Any]) -> Array:
+    def _outputs(
+        self,
+        modules: Modules,
+        packed: Packed,
+        options: dict[str, Any],
+        score: Callable[..., Any] = linear_log_probs,
+    ) -> Array:
         config, xp, model = self.config, self.runtime.engine.xp, modules[MODEL]
         packed = self.runtime.split(packed)
         hidden = packing.completion_hidden(self.runtime.engine, model, packed)
@@ -162,7 +181,7 @@ class Replica:
         weight, bias = model.head()
         options = {"top_k": config.top_k or None, "top_p": config.top_p, **options}
         options |= self._transform.options(config.temperature)
-        return linear_log_probs(
+        return score(
             hidden,
             weight,
             packed.token_ids,

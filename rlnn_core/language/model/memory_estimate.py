@@ -15,6 +15,7 @@ from rlnn_core.errors import ModelError, RlnnError, is_out_of_memory
 from rlnn_core.language.model.folder import is_quantized
 from rlnn_core.language.model.loading import is_narrow, lora_for
 from rlnn_core.language.model.origin import Origin
+from rlnn_core.language.protocols import MOST_PACKED_BYTES
 from rlnn_core.memory_limit import memory_limit
 from rlnn_core.runtime.contract import Runtime
 from rlnn_core.runtime.large import HasCapacity, Sharded
@@ -130,6 +131,8 @@ class Footprint:
         copies = work.reference * (4 * trained - narrowed + own_base)
         copies += work.critic * (4 * trained + moments + own_base)
         sampling = self._sampling_bytes(each) + (self.shards > 1) * (base + 4 * trained)
+        packs = self.backend == "torch" and not self.narrow and not config.load_in_4bit
+        sampling += 4 * model.weights if packs and 4 * model.weights <= MOST_PACKED_BYTES else 0
         return {
             "weights": (base + 4 * trained) / self.shards,
             "gradients and moments": moments / self.shards,

@@ -36,6 +36,8 @@ class Shapes(NamedTuple):
     longest_completion: int = 0
     longest_row: float = math.inf
     narrowest_completion: int = 1
+    most_padding: float = math.inf
+    """The tokens of it that cost more than another micro-batch would."""
 
     def rows(self, count: int) -> int:
         return row_bucket(count) if self.bucketed else count
@@ -85,6 +87,7 @@ class _Extent(NamedTuple):
     last_prompt: Tokens | None = None
     longest_prompt: int = 0
     longest_completion: int = 0
+    tokens: int = 0
 
 
 def micro_batches(
@@ -105,14 +108,18 @@ def micro_batches(
     by_length = [sorted(x, key=lambda row: -len(completions[row])) for x in groups.values()]
 
     def add(before: _Extent, row: int) -> tuple[_Extent, int]:
-        prompt = tuple(prompts[row])
+        prompt, own = tuple(prompts[row]), list(map(len, completions[row : row + together]))
         now = _Extent(
             before.rows + together,
             before.prompts + (prompt != before.last_prompt),
             prompt,
             max(before.longest_prompt, len(prompt)),
-            max(before.longest_completion, *map(len, completions[row : row + together])),
+            max(before.longest_completion, *own),
+            before.tokens + sum(own) + len(prompt) * (prompt != before.last_prompt),
         )
+        area = now.prompts * now.longest_prompt + now.rows * now.longest_completion
+        if area - now.tokens > shapes.most_padding + len(prompt) * (prompt == before.last_prompt):
+            return now, tokens + 1
         if now.longest_prompt + now.longest_completion > shapes.longest_row:
             return now, tokens + 1  # Padding would lie beyond the model's last position.
         widest = shapes.prompt_width(now.longest_prompt)

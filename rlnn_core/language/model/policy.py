@@ -163,16 +163,22 @@ class LanguageRole(Generic[C]):
         numbers: Mapping[str, float],
         learning_rate: float | None,
         beside: Callable[[Packed], Arrays] | None = None,
+        by_token: bool = False,
     ) -> dict[str, float]:
         """One optimiser step on the summed gradients of as many micro-batches as it takes.
 
         Every rank is given the rows in `pieces` whole. No micro-batch spans two pieces. `beside`
         gives a micro-batch more tables. Without a `learning_rate`, the objective is only measured.
+        `by_token` promises that no token's slope depends on another's log-prob, which saves time.
         """
         replica, to_numpy = self.replica, self.replica.runtime.engine.to_numpy
         ranks = replica.sharing(replica.runtime.ranks)
         scalars = {name: np.array(number, np.float32) for name, number in numbers.items()}
-        run = (self._measured if learning_rate is None else self._staged)(objective)
+        run = (
+            self._measured(objective)
+            if learning_rate is None
+            else self._staged(objective, by_token)
+        )
 
         def own_shares() -> list[tuple[str, float]]:
             shares = [
@@ -290,25 +296,34 @@ class LanguageRole(Generic[C]):
             trainable.start_optimizer(trainable.modules, adam, accumulates=True)
         return trainable
 
-    def _stage(self, objective: Objective | None) -> Callable[..., Array]:
+    def _stage(self, objective: Objective | None, by_token: bool = False) -> Callable[..., Array]:
         """The pass that adds one objective's gradient to the sum, or else the step on that sum."""
         staged = partial(stage, trains=True, in_place=True)
         if objective is None:
             return staged(Trainable.apply, self._with_optimizer())
-        accumulate = partial(self._accumulate, objective)
+        accumulate = partial(self._accumulate, objective, by_token)
         return staged(accumulate, self._with_optimizer(), compiled=self.replica.compiled)
 
     def _accumulate(
         self,
         objective: Objective,
+        by_token: bool,
         own: Trainable,
         packed: Packed,
         tables: Arrays,
         numbers: Arrays,
         weight: Array,
     ) -> Arrays:
+        def of(outputs: Array) -> Loss[Array]:
+            return objective(outputs, packed.mask, tables, numbers)
+
         def weighted(modules: Modules) -> Loss[Array]:
-            loss = objective(self.replica.outputs(modules, packed), packed.mask, tables, numbers)
+            replica = self.replica
+            loss = (
+                replica.loss(modules, packed, of)
+                if by_token
+                else of(replica.outputs(modules, packed))
+            )
             return Loss(loss.value * weight, loss.metrics)
 
         loss = own.accumulate(weighted)

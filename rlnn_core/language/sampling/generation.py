@@ -1,8 +1,9 @@
 """Sampling completions token by token, over a KV cache."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial
-from typing import Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from rlnn_core.language.model.logit_transform import LogitTransform
 from rlnn_core.language.model.packing import Packed, Shapes, Tokens, pack, prompt_states
 from rlnn_core.language.protocols import (
     Completions,
+    ExtendsInPlace,
     HasLogits,
+    JoinsCaches,
     LanguageModel,
+    PacksWeights,
     Retracts,
     Sampling,
     has_static_cache,
@@ -26,6 +30,8 @@ from rlnn_core.runtime.contract import Module, Runtime
 C = TypeVar("C")
 Drawn: TypeAlias = tuple[Array, Array]
 """Each row's next token, and its log-probability."""
+_SHRINKS_TO = 7 / 8
+"""Rows leave by copying the cache, so they wait until so small a share is left."""
 
 
 class Decoder(Protocol[C]):
@@ -50,28 +56,45 @@ def sample_completions(
     sampling: Sampling,
     uniform: HostArray,
     limits: Sequence[int] | None = None,
+    refill: "Generator | None" = None,
 ) -> tuple[list[list[int]], list[list[float]]]:
-    """Each prompt's tokens and their log-probs, up to a stop token or the row's limit."""
+    """Each prompt's tokens and their log-probs, up to a stop token or the row's limit.
+
+    With `refill`, only its `batch_size` run at once, and waiting prompts replace those that finish.
+    """
     token_ids: list[list[int]] = [[] for _ in prompts]
     log_probs: list[list[float]] = [[] for _ in prompts]
     most = np.array(limits or [sampling.max_new_tokens] * len(prompts))
-    drawn, state = decoder.start(prompts, sampling, uniform[:, 0])
-    live = np.arange(drawn[0].shape[0]) < len(prompts)
-    rows = np.where(live, np.arange(len(live)), 0)
-    for position in range(1, sampling.max_new_tokens + 1):
+    begun = size = len(prompts) if refill is None else min(refill.batch_size, len(prompts))
+    state: Any
+    drawn, state = decoder.start(prompts[:size], sampling, uniform[:size, 0])
+    live = np.arange(drawn[0].shape[0]) < size
+    rows, lengths = np.where(live, np.arange(len(live)), 0), np.zeros(len(prompts), int)
+    while True:
         tokens, scores = on_host(engine, drawn, live)
         for row, token, score in zip(rows[live], tokens[live], scores[live], strict=True):
             token_ids[row].append(int(token))
             log_probs[row].append(float(score))
-        live = live & ~np.isin(tokens, sampling.stop_ids) & (position < most[rows])
-        if not live.any():
-            break
-        if shrunk := decoder.shrink(state, live):
-            state, kept = shrunk
-            rows, tokens, live = rows[kept], tokens[kept], np.arange(len(kept)) < live.sum()
-        following = tokens.astype(np.int32)[:, None]
-        drawn, state = decoder.advance(following, state, sampling, uniform[rows, position])
-    return token_ids, log_probs
+        lengths[rows] += 1
+        live = live & ~np.isin(tokens, sampling.stop_ids) & (lengths[rows] < most[rows])
+        if live.any():
+            # A finished row must not ride on past the model's last position.
+            is_overdue = (lengths[rows] >= sampling.max_new_tokens).any()
+            if shrunk := (refill.only if refill and is_overdue else decoder.shrink)(state, live):
+                state, kept = shrunk
+                rows, tokens, live = rows[kept], tokens[kept], np.arange(len(kept)) < live.sum()
+            noise = uniform[rows, np.where(live, lengths[rows], 0)]
+            drawn, state = decoder.advance(tokens.astype(np.int32)[:, None], state, sampling, noise)
+        elif begun == len(prompts):
+            return token_ids, log_probs
+        else:
+            state, rows, live = None, rows[:0], live[:0]
+        if refill is not None and len(new := np.arange(begun, len(prompts))[: size - len(rows)]):
+            first, fresh = decoder.start([prompts[x] for x in new], sampling, uniform[new, 0])
+            drawn, state = (
+                refill.join((drawn, state), (first, fresh)) if len(rows) else (first, fresh)
+            )
+            rows, live, begun = np.r_[rows, new], np.r_[live, new >= 0], begun + len(new)
 
 
 def on_host(engine: BaseEngine, drawn: Drawn, live: HostArray) -> tuple[HostArray, HostArray]:
@@ -93,8 +116,8 @@ def draw(logits: Array, sampling: Sampling, uniform: Array) -> Drawn:
 class Generator:
     """A `LanguageModel` as a `Decoder`. Each prompt is run once for its group.
 
-    Finished rows leave the batch. A model that sets `static_cache` is compiled, and its rows then
-    leave by halves.
+    Finished rows leave the batch, and make way for waiting ones. A model that sets `static_cache`
+    is compiled, and its rows then only leave, by halves.
     """
 
     def __init__(
@@ -104,6 +127,8 @@ class Generator:
         self.batch_size = batch_size
         compiled = runtime.compiles and has_static_cache(model)
         self._shapes = Shapes(compiled, longest_prompt, 1)
+        self._in_place = isinstance(model, ExtendsInPlace)
+        self._refills = not compiled and isinstance(model, JoinsCaches) and model.can_join()
         self._has_logits = isinstance(model, HasLogits)
         self._transform = LogitTransform.of(model)
 
@@ -116,14 +141,22 @@ class Generator:
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
     ) -> Completions:
         token_ids, log_probs = [], []
-        for start in range(0, len(prompts), self.batch_size):
-            part, engine = slice(start, start + self.batch_size), self._runtime.engine
-            tokens, scores = sample_completions(
-                engine, self, prompts[part], sampling, uniform[part]
-            )
-            token_ids += tokens
-            log_probs += scores
+        size = max(1, len(prompts)) if self._refills else self.batch_size
+        with self.packing():
+            for part in (slice(start, start + size) for start in range(0, len(prompts), size)):
+                own = prompts[part], sampling, uniform[part]
+                refill = self if self._refills else None
+                tokens, scores = sample_completions(self.engine, self, *own, refill=refill)
+                token_ids += tokens
+                log_probs += scores
         return Completions(token_ids, log_probs)
+
+    def packing(self) -> AbstractContextManager[None]:
+        return self._model.packing() if isinstance(self._model, PacksWeights) else nullcontext()
+
+    def join(self, *batches: tuple[Drawn, object]) -> tuple[Drawn, object]:
+        drawn, state = self._staged(self._join)(*batches)
+        return drawn, state
 
     def start(
         self, prompts: Sequence[Tokens], sampling: Sampling, uniform: HostArray
@@ -159,8 +192,12 @@ class Generator:
         return drawn, state
 
     def shrink(self, state: object, live: HostArray) -> tuple[object, HostArray] | None:
+        repays = self._shapes.rows(int(live.sum())) <= _SHRINKS_TO * len(live)
+        return self.only(state, live) if repays else None
+
+    def only(self, state: object, live: HostArray) -> tuple[object, HostArray] | None:
         kept = self._shapes.with_padding_rows(np.flatnonzero(live).tolist())
-        return (self._staged(self._select)(state, kept), kept) if len(kept) < len(live) else None
+        return self._staged(self._select)(state, kept), kept
 
     def _prefill(
         self, sampling: Sampling, model: LanguageModel, packed: Packed, uniform: Array
@@ -172,7 +209,7 @@ class Generator:
     def _extend(
         self, sampling: Sampling, model: LanguageModel, ids: Array, state: object, uniform: Array
     ) -> tuple[Drawn, object]:
-        hidden, state = model.extend(self._runtime.split(ids), state)
+        hidden, state = self._read(model, ids, state)
         return draw(self._logits(model, hidden[:, 0]), sampling, uniform), state
 
     def _read_on(
@@ -185,10 +222,20 @@ class Generator:
         state: object,
         uniform: Array,
     ) -> tuple[Drawn, object]:
-        hidden, state = model.extend(self._runtime.split(ids), model.retract(state, idle))
+        hidden, state = self._read(model, ids, model.retract(state, idle))
         rows = self.engine.as_index(self.engine.arange(ids.shape[0], ids))
         logits = self._logits(model, hidden[rows, self.engine.as_index(lengths) - 1])
         return draw(logits, sampling, uniform), model.retract(state, ids.shape[1] - lengths)
+
+    def _read(self, model: Module, ids: Array, state: object) -> tuple[Array, object]:
+        extend = model.extend_in_place if self._in_place else model.extend
+        hidden, state = extend(self._runtime.split(ids), state)
+        return hidden, state
+
+    def _join(self, model: Module, *batches: tuple[Drawn, object]) -> tuple[Drawn, object]:
+        drawn, states = zip(*batches, strict=True)
+        tokens, scores = (self.engine.xp.concat(list(x), axis=0) for x in zip(*drawn, strict=True))
+        return (tokens, scores), model.join(*states)
 
     def _select(self, model: LanguageModel, state: object, rows: Array) -> object:
         return model.select(state, self._runtime.engine.as_index(rows))

@@ -89,8 +89,9 @@ class ModelSource:
 
     def _play(self, speeches: Sequence[Speech], sampling: Sampling) -> bool:
         generator = self._sampled_from.generate
-        for start in range(0, len(speeches), generator.batch_size):
-            play(generator, speeches[start : start + generator.batch_size], sampling)
+        with generator.packing():
+            for start in range(0, len(speeches), generator.batch_size):
+                play(generator, speeches[start : start + generator.batch_size], sampling)
         return self._differs
 
 

@@ -14,7 +14,7 @@ import triton.language as tl
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.engine.vocabulary_slices import Head, Scores
 from rlnn_torch import xp
-from rlnn_torch.kernels.availability import Gradients, Pulls
+from rlnn_torch.kernels.availability import Gradients, Pulls, ScoredBlock
 from rlnn_torch.kernels.gpu import launch
 
 _WIDEST_BLOCK = 2048
@@ -49,6 +49,35 @@ def gradients(head: Head, known: Scores, pulls: Pulls, wants_weight: bool) -> Gr
         if for_bias is not None:
             torch.sum(slopes, 0, dtype=for_bias.dtype, out=for_bias[part])
     return for_hidden, for_weight, for_bias
+
+
+def scored_block(head: Head) -> ScoredBlock:
+    """For tokens that are few enough to hold all of their logits."""
+    states, scale = _factors(head)
+    weight = head.weight.to(states.dtype)
+    logits = head.hidden.new_empty(len(states), len(weight))
+    _multiply(states, weight.T, logits, add=False)
+    bias = None if head.bias is None else head.bias.contiguous()
+    context = scale, bias, None, head.token_ids.contiguous(), 0, len(weight)
+    totals = vocabulary_slices.Totals(*(x.clone() for x in vocabulary_slices.no_totals(xp, head)))
+    _launch(_absorb_rows, logits, *context, *totals, chosen := torch.empty_like(totals.peak))
+    known = vocabulary_slices.scores_of(xp, totals, chosen)
+
+    def pull(
+        pulls: torch.Tensor, for_weight: torch.Tensor | None, for_bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        slopes = logits if logits.dtype == states.dtype else states.new_empty(logits.shape)
+        none, for_hidden = torch.zeros_like(pulls), head.hidden.new_empty(head.hidden.shape)
+        per_token = known.log_total, known.entropy, pulls * scale, none, none
+        _launch(_slope_rows, logits, *context, *per_token, slopes)
+        _multiply(slopes, weight, for_hidden, add=False)
+        if for_weight is not None:
+            _multiply(slopes.T, states, for_weight, add=True)
+        if for_bias is not None:
+            for_bias += slopes.sum(0, dtype=for_bias.dtype) / scale
+        return torch.div(for_hidden, scale)
+
+    return known.log_probs, known.entropy, pull
 
 
 def _factors(head: Head) -> tuple[torch.Tensor, float]:

@@ -9,6 +9,7 @@ from plain_loops.distributions import log_softmax
 from plain_loops.kl import estimate, sampler_weights
 from plain_loops.reductions import aggregate
 from plain_loops.tables import Index, Table, bounded, clamp, counted, fill, rows
+from plain_loops.tokens import linear_log_probs
 
 Recipe = tuple[str, dict[str, float]]
 
@@ -99,6 +100,17 @@ def clipped_policy_loss(held: dict[str, Any], **case: Any) -> tuple[Table, ...]:
         k: case.pop(k) for k in ("clip_eps", "clip_eps_high", "dual_clip") if k in case
     }
     return policy_loss(**case, held=held, surrogate=("RatioClip", settings))
+
+
+def linear_policy_loss(held: dict[str, Any], **case: Any) -> tuple[Table, ...]:
+    names = ("hidden", "weight", "token_ids", "bias", "temperature", "logit_cap")
+
+    def log_probs(given: dict[str, Any]) -> Table:
+        layer = {name: given[name] for name in names if name in given}
+        return linear_log_probs(**layer, held=held, mask=case.get("mask"))[0]
+
+    rest = {name: x for name, x in case.items() if name not in names}
+    return policy_loss(log_probs(case), **rest, held={**held, "log_probs": log_probs(held)})
 
 
 def ppo_policy_loss(held: dict[str, Any], **case: Any) -> Table:
