@@ -5,7 +5,7 @@ That class takes longer to gather a small network's state than to step it, and i
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 
 import numpy as np
@@ -37,15 +37,21 @@ class TorchOptimizer:
         self._named = {name: p for name, p in everything if p.requires_grad}
         self._parameters = list(self._named.values())
         self._settings = settings
-        self._sharded = list(map(is_sharded, self._parameters))
-        self._has_shards = any(self._sharded)
         zeros = partial(torch.zeros_like, memory_format=torch.contiguous_format)
         self._moments = {k: list(map(zeros, self._parameters)) for k in "mv"}
-        self._own_moments = [list(map(local, x)) for x in self._moments.values()]
         self._steps = [torch.zeros((), device=p.device) for p in self._parameters]
         self._groups: dict[float, list[int]] = {}
         for index, name in enumerate(self._named):
             self._groups.setdefault(rate_factor(rate_factors, name), []).append(index)
+
+    # These are made on first use, since a pickle from release 0.1.0 lacks them.
+    @cached_property
+    def _has_shards(self) -> bool:
+        return any(map(is_sharded, self._parameters))
+
+    @cached_property
+    def _own_moments(self) -> list[list[torch.Tensor]]:
+        return [list(map(local, x)) for x in self._moments.values()]
 
     def parameters(self) -> list[torch.nn.Parameter]:
         return self._parameters
@@ -103,9 +109,10 @@ class TorchOptimizer:
     def _summed_over_shards(self) -> tuple[list[torch.Tensor], torch.Tensor]:
         """This rank's part of each gradient, and the norm of them all."""
         gradients = [local(p.grad).contiguous() for p in self._parameters]
-        parts = list(compress(gradients, self._sharded))
+        are_sharded = list(map(is_sharded, self._parameters))
+        parts = list(compress(gradients, are_sharded))
         adam.scale_(parts, parts[0].new_tensor(self._ranks.size))  # FSDP2 gives their mean.
-        others = [x for x, sharded in zip(gradients, self._sharded, strict=True) if not sharded]
+        others = [x for x, sharded in zip(gradients, are_sharded, strict=True) if not sharded]
         add_up([square := adam.global_norm(parts) ** 2, *others])
         return gradients, (square + (adam.global_norm(others) ** 2 if others else 0)).sqrt()
 

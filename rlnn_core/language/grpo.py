@@ -292,6 +292,7 @@ class Update:
         if config.entropy_filter.enabled:
             tables["old_log_probs"], entropy = scores(entropy=True)
             quantile = config.entropy_filter.top_entropy_quantile
+            entropy = sequences.with_exact_ties(entropy)
             tables["weights"] = high_entropy_mask(entropy, sequences.mask(), quantile=quantile)
         elif config.num_iterations > 1:  # Otherwise the one step starts from the old policy.
             (tables["old_log_probs"],) = scores()

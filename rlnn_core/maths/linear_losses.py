@@ -65,8 +65,8 @@ def linear_policy_loss(
     for name in ("old_log_probs", *tables):
         call.has_shape(name, call.without_last_axis("the features"))
     settings: dict[str, Any] = {"surrogate": surrogate, "ratio": ratio, **tables}
-    settings |= {"kl_coef": kl_coef, "kl_estimator": kl_estimator, "kl_cap": kl_cap}
-    settings |= {"advantages_per": advantages_per, "reduce": reduce, "denominator": denominator}
+    settings.update(kl_coef=kl_coef, kl_estimator=kl_estimator, kl_cap=kl_cap)
+    settings.update(advantages_per=advantages_per, reduce=reduce, denominator=denominator)
     return linear_loss(
         lambda log_probs: policy_loss(log_probs, old_log_probs, advantages, mask, **settings),
         hidden,

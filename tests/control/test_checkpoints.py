@@ -1,5 +1,6 @@
 import json
 import resource
+import re
 import shutil
 import signal
 import subprocess
@@ -93,7 +94,7 @@ DAMAGE = {
     "cannot read": lambda folder: next(folder.glob("*.safetensors")).unlink(),
     "is cut short, or is not JSON": edit("*.json", lambda x: x[:200]),
     "json is damaged": edit("*.json", lambda x: x.replace(b'.steps": 48', b'.steps": 49')),
-    "format version 2.*upgrade": edit("*.json", lambda x: x.replace(b'sion": 1', b'sion": 2')),
+    "format version 9.*upgrade": edit("*.json", lambda x: re.sub(rb'sion": \d', b'sion": 9', x)),
     "not written by rlnn": edit("*.json", lambda x: b'{"global_step": 3}'),
     "is not an rlnn checkpoint": edit("*.json", lambda x: b'{"format_version": 1}'),
     "has no checkpoint.json": shutil.rmtree,

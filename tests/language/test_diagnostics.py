@@ -65,7 +65,7 @@ def test_dynamic_sampling_fills_the_batch_with_groups_that_differ(tiny, tmp_path
 
     agent, plain, trained = made(9), made(0).step(), []
     step = actor(agent).step
-    actor(agent).step = lambda *x: trained.append(x[1]) or step(*x)
+    actor(agent).step = lambda *x, **k: trained.append(x[1]) or step(*x, **k)
     record = agent.step()
     assert plain["signal_fraction"] < record["signal_fraction"] == record["kept_fraction"] == 1
     assert (len(trained[0].prompts), record["sampling_rounds"] > 1) == (16, True)

@@ -167,7 +167,7 @@ def test_the_estimate_counts_the_weights_and_names_what_would_fit(tiny, monkeypa
     work = memory_estimate.Work(1024, 1024, 64, samples=False)
     for gigabytes, advice in (
         (150, "with activation_checkpointing=true it would"),
-        (26, "with activation_checkpointing=true dtype=bfloat16 lora.rank=16 it would"),
+        (30, "with activation_checkpointing=true dtype=bfloat16 lora.rank=16 it would"),
         (12, "lora.rank=16 load_in_4bit=true it would"),
         (2, "or shard=true over more devices"),
     ):

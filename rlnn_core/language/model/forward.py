@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from itertools import pairwise
+from operator import eq
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -67,6 +69,21 @@ class Sequences(NamedTuple):
         """A table with each row's reward on its last token that counts."""
         table, last = np.zeros((len(rewards), self.width)), self.mask()[:, ::-1].argmax(axis=1)
         table[np.arange(len(rewards)), self.width - 1 - last] = rewards
+        return table
+
+    def with_exact_ties(self, table: HostArray) -> HostArray:
+        """For values that depend only on the tokens before: equal wherever those are equal.
+
+        Rounding differs between micro-batches, and must not decide a tie.
+        """
+        rows = list(zip(map(tuple, self.prompts), map(tuple, self.completions), strict=True))
+        table = table.copy()
+        for before, row in pairwise(sorted(range(len(rows)), key=rows.__getitem__)):
+            if rows[before][0] == rows[row][0]:
+                same = list(map(eq, rows[before][1], rows[row][1]))
+                shared = same.index(False) + 1 if False in same else len(same)
+                counts = table[before, :shared] != 0  # A token that does not count holds 0.
+                table[row, :shared][counts] = table[before, :shared][counts]
         return table
 
     def by_length(self) -> list[int]:
