@@ -143,9 +143,18 @@ def watched(agent):
 def test_a_prompt_is_run_once_and_finished_rows_leave(tiny):
     agent = grpo(rlnn_torch, tiny(), {"num_generations": 16, "max_new_tokens": 30})
     calls, record = watched(agent), agent.step()
-    (prefill, *decoded), (prompts, completions) = calls[False], calls[True]
-    assert (prefill[0], prompts, completions[0]) == (2, prefill, 32)
-    assert 32 + sum(rows for rows, _ in decoded) == 32 * record["completion_length"] < 32 * 30
+    (prefill, *decoded), prompts, completions = calls[False], calls[True][::2], calls[True][1::2]
+    assert (prefill[0], sum(rows for rows, _ in completions)) == (2, 32)
+    assert sum(rows for rows, _ in prompts) <= len(completions) + 1 < 8
+    sampled = 32 * record["completion_length"]
+    assert sampled <= 32 + sum(rows for rows, _ in decoded) <= 8 / 7 * sampled < 32 * 30
+
+
+def test_tokens_with_the_same_past_tie_exactly():
+    sequences = Sequences([(1,), (2,), (1,), (1,)], [[5, 6, 7], [5, 6, 7], [5, 8, 7], [5, 6]])
+    table = np.array([[1, 2, 3], [4, 5, 6], [1.1, 2.1, 7], [1.2, 2.2, 0]])
+    tied = [[1.2, 2.2, 3], [4, 5, 6], [1.2, 2.2, 7], [1.2, 2.2, 0]]
+    assert sequences.with_exact_ties(table).tolist() == tied
 
 
 def test_a_group_without_signal_skips_the_backward_pass_and_changes_nothing(tiny):
