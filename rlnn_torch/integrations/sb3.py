@@ -1,14 +1,18 @@
 """Stable-Baselines3's rollout buffers, with an rlnn advantage estimator."""
 
+import warnings
+from typing import Any
+
 import numpy as np
 import torch
 
 from rlnn_core.arrays import HostArray
+from rlnn_core.blocks.hosting import STEP_FIELDS, no_effect, require_step_estimator
 from rlnn_core.errors import ArgumentValueError, require_extra
 from rlnn_core.protocols import AdvantageEstimator
 from rlnn_core.records import Trajectory
 from rlnn_torch import GAE
-from rlnn_torch.integrations._hosts import require_estimator
+from rlnn_torch.engine import ENGINE
 
 require_extra("sb3", "stable_baselines3")
 
@@ -17,7 +21,8 @@ from stable_baselines3.common import buffers  # noqa: E402
 
 __all__ = ["DictRolloutBuffer", "RolloutBuffer"]
 
-_FIELDS = ("values", "next_values", "terminated", "truncated")
+_USUAL_LAMBDAS = (0.95, 1.0)
+"""PPO's default and A2C's. A buffer is not told which of them it serves."""
 
 
 class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
@@ -29,20 +34,18 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
             GAE at the model's own γ and λ.
     """
 
+    _FOR_DICTS = "DictRolloutBuffer"
+
     def __init__(
         self, *args: object, estimator: AdvantageEstimator | None = None, **kwargs: object
     ):
         as_dict = any(isinstance(x, spaces.Dict) for x in (*args, *kwargs.values()))
         if as_dict and not isinstance(self, buffers.DictRolloutBuffer):
-            raise ArgumentValueError("dict observations need rlnn's DictRolloutBuffer")
+            raise ArgumentValueError(f"dict observations need rlnn's {self._FOR_DICTS}")
         super().__init__(*args, **kwargs)
         self.estimator = estimator
         if estimator is not None:
-            require_estimator(estimator, "Stable-Baselines3", _FIELDS)
-            if "terminated" not in getattr(estimator, "requires", ()):
-                raise ArgumentValueError(
-                    f"{type(estimator).__name__} reads no terminated, so would run across episodes"
-                )
+            require_step_estimator(ENGINE, estimator, "Stable-Baselines3")
         self._current()
 
     def __repr__(self) -> str:
@@ -60,7 +63,14 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
                 f"{type(self.estimator).__name__} has gamma={gamma}, but the model bootstraps "
                 f"time limits with gamma={self.gamma}; make them equal"
             )
+        if self.gae_lambda != getattr(self.estimator, "lam", None):
+            self._check_unused_lambda()
         return self.estimator
+
+    def _check_unused_lambda(self) -> None:
+        if self.gae_lambda not in _USUAL_LAMBDAS:
+            message = no_effect("Stable-Baselines3", "gae_lambda", "estimator", self.gae_lambda)
+            warnings.warn(message, stacklevel=2)
 
     def compute_returns_and_advantage(self, last_values: torch.Tensor, dones: HostArray) -> None:
         # SB3 has already added a time limit's bootstrap to its reward, so every end terminates.
@@ -70,7 +80,8 @@ class RolloutBuffer(buffers.RolloutBuffer):  # type: ignore[misc]
         )
         columns = (self.rewards, self.values, successors, ended, np.zeros_like(ended))
         rewards, *rest = (torch.from_numpy(x).T for x in columns)
-        estimate = self._current()(Trajectory(rewards, **dict(zip(_FIELDS, rest, strict=True))))  # type: ignore[arg-type]
+        fields: dict[str, Any] = dict(zip(STEP_FIELDS, rest, strict=True))
+        estimate = self._current()(Trajectory(rewards, **fields))
         self.advantages, self.returns = (np.ascontiguousarray(x.numpy().T) for x in estimate)
 
 

@@ -4,19 +4,24 @@ import inspect
 import math
 import warnings
 from dataclasses import fields
+from functools import partial
 from typing import Any, TypeAlias, TypedDict
 
 import torch
 
-from rlnn_core.blocks import adapting
+from rlnn_core.blocks import adapting, hosting
 from rlnn_core.errors import ArgumentValueError, BackendError, require_extra
 from rlnn_core.maths.groups import combine_rewards
-from rlnn_core.maths.kl import Estimator, reference_kl_penalty
+from rlnn_core.maths.kl import Estimator
+from rlnn_core.maths.linear_losses import is_by_token
 from rlnn_core.maths.policy_losses import entropy_bonus
 from rlnn_core.maths.reductions import Reduce, aggregate
 from rlnn_core.maths.sampler import sampler_weights
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
-from rlnn_torch.integrations import _hosts
+from rlnn_core.records import Loss
+from rlnn_torch.engine import ENGINE
+from rlnn_torch.integrations import _trl_head
+from rlnn_torch.integrations._outcomes import outcome_advantages
 
 require_extra("trl", "trl")
 
@@ -24,11 +29,13 @@ import trl  # noqa: E402
 
 __all__ = ["GRPOTrainer"]
 
-_TESTED = ("1.20",)
+_TESTED = ("1.20", "1.21")
+_STOCK_SCORES = trl.GRPOTrainer._get_per_token_logps_and_entropies
 _REPLACED = {
     "policy_loss": (
         *("loss_type", "epsilon", "epsilon_high", "delta", "importance_sampling_level"),
         *("sapo_temperature_pos", "sapo_temperature_neg"),
+        *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"),
     ),
     "estimator": ("scale_rewards", "multi_objective_aggregation"),
 }
@@ -48,6 +55,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     The KL term keeps TRL's `beta` as its weight, since that also decides whether a reference model
     is loaded. It uses the loss's `kl_estimator` and `kl_cap` if it has them.
 
+    Where the loss and the model allow it, the loss comes straight from the hidden states, as in
+    `linear_policy_loss`.
+
     Args:
         *args, **kwargs: TRL's own.
         policy_loss: A `PolicyLoss`, in place of TRL's `loss_type`.
@@ -66,12 +76,12 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if ".".join(trl.__version__.split(".")[:2]) not in _TESTED and not allow_untested_trl:
             raise BackendError(
                 f"this adapter overrides TRL's private methods, and is tested with TRL "
-                f"{', '.join(_TESTED)} and not {trl.__version__}; install that, or check its loss "
-                "against stock TRL's yourself and pass allow_untested_trl=True"
+                f"{' and '.join(_TESTED)}, not {trl.__version__}; install one of those, or check "
+                "its loss against stock TRL's yourself and pass allow_untested_trl=True"
             )
         if estimator is not None:
-            _hosts.require_estimator(estimator, "TRL's GRPOTrainer", ("mask", "group_ids"))
-        _hosts.require_torch("policy_loss", policy_loss)
+            hosting.require_estimator(ENGINE, estimator, "TRL's GRPOTrainer", ("mask", "group_ids"))
+        hosting.require_backend(ENGINE, "policy_loss", policy_loss)
         self.policy_loss, self.estimator = policy_loss, estimator
         super().__init__(*args, **kwargs)
         self._check_settings()
@@ -84,8 +94,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         defaults = {field.name: field.default for field in fields(trl.GRPOConfig)}
         for part, names in _REPLACED.items():
             for name in names if getattr(self, part) is not None else ():
-                if getattr(self.args, name) != defaults[name]:
-                    warnings.warn(f"TRL's {name} has no effect beside rlnn's {part}", stacklevel=3)
+                if (given := getattr(self.args, name)) != defaults[name]:
+                    warnings.warn(hosting.no_effect("TRL", name, part, given), stacklevel=3)
         if self.policy_loss is None:
             return
         self._loss = adapting.per_token(self.policy_loss, "beta", kl_coef=self.beta)
@@ -97,12 +107,9 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             "vllm_importance_sampling_correction": self._corrects_for_vllm(),
         }
         for setting in filter(weighting.get, weighting):
-            _hosts.require_weights(self._loss, setting)
+            hosting.require_weights(self._loss, setting)
         theirs: Estimator = "k3_ratio" if self.args.use_bias_correction_kl else "k3"
-        self._kl_estimator: Estimator = getattr(self._loss, "kl_estimator", theirs)
-        if self.beta != 0 and self._kl_estimator != theirs:
-            message = f"the loss's kl_estimator={self._kl_estimator!r} replaces TRL's {theirs!r}"
-            warnings.warn(message, stacklevel=3)
+        self._kl = hosting.ReferenceKL.of(self._loss, "TRL", theirs, self.beta)
 
     def _calculate_rewards(self, *args: object, **kwargs: object) -> torch.Tensor:
         rewards: torch.Tensor = super()._calculate_rewards(*args, **kwargs)
@@ -126,7 +133,7 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         scores = combine_rewards(self._all_rewards, weights=self.reward_weights.tolist())
         size = self.num_generations if self.model.training else self.num_generations_eval
         groups = torch.arange(len(mask), device=mask.device) // size
-        advantages = _hosts.outcome_advantages(estimator, scores, mask, groups)
+        advantages = outcome_advantages(estimator, scores, mask, groups)
         logged = self._logs["advantages"]
         by_row = advantages.sum(1) / mask.sum(1).clamp(min=1)
         for back, value in zip(range(1, len(logged) + 1), reversed(by_row.tolist()), strict=False):
@@ -140,54 +147,84 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
         if self.policy_loss is None:
             stock: torch.Tensor = super()._compute_loss(model, inputs)
             return stock
+        if self._skips_trls_head(inputs):
+            objective = partial(self._objective, inputs)
+            loss = _trl_head.loss(self, model, *_sequences(inputs), _loss_mask(inputs), objective)
+        else:
+            loss = self._loss_of_trls_scores(model, inputs)
+        self._log_means(loss.metrics, _loss_mask(inputs).sum())
+        return loss.value
+
+    def _skips_trls_head(self, inputs: _Batch) -> bool:
+        """Whether each token's gradient follows from its own log-prob, as `_trl_head` needs."""
+        parts = hosting.surrogate_of(self._loss)
+        has_old = inputs.get("old_per_token_logps") is not None
+        by_row = self._corrects_for_vllm() and "sequence" in self.vllm_importance_sampling_mode
+        return (
+            parts is not None
+            and is_by_token(*parts)
+            and self.top_entropy_quantile >= 1
+            and self.entropy_coef == 0
+            and self.off_policy_mask_threshold is None
+            and (has_old or not by_row)
+            and not self.aux_loss_enabled
+            and not self._extras(inputs)
+            and _trl_head.is_plain(self, compared_with_trls=has_old or self.beta != 0)
+            # A subclass may score tokens in a way of its own.
+            and type(self)._get_per_token_logps_and_entropies is _STOCK_SCORES
+        )
+
+    def _loss_of_trls_scores(self, model: torch.nn.Module, inputs: _Batch) -> Loss[torch.Tensor]:
         log_probs, entropy, router_loss = self._scored(model, inputs)
-        mask, training = _loss_mask(inputs), self.model.training
-        old = inputs.get("old_per_token_logps")
-        old = log_probs.detach() if old is None else old
-        advantages, loss = inputs["advantages"].expand(mask.shape), self._loss
-        steps = self.current_gradient_accumulation_steps if training else 1
-        scaling = self._scaling(adapting.reduction_of(loss), inputs, steps)
-        uncertain = None
+        mask, steps, uncertain = _loss_mask(inputs), self._micro_batches(), None
         if self.top_entropy_quantile < 1:
             uncertain = self.get_high_entropy_mask(entropy, mask, 1 - self.top_entropy_quantile)
-        weights = self._weights(inputs, log_probs, old, advantages, uncertain)
-        arrays = (log_probs, old, advantages, mask)
-        value, metrics = _hosts.share_of(loss, arrays, weights, scaling["denominator"])
+        value, metrics = self._objective(inputs, log_probs, uncertain)
         metrics = {**metrics, "entropy": aggregate(entropy, mask)}
-        if self.beta != 0:
-            kl = self._kl(loss, log_probs, old, inputs["ref_per_token_logps"], mask)
-            value, metrics["kl"] = (
-                value + self.beta * aggregate(kl, mask, **scaling),
-                aggregate(kl, mask),
-            )
         if self.entropy_coef != 0:
             counted = mask if uncertain is None else uncertain
             value = value + entropy_bonus(entropy, counted, coef=self.entropy_coef) / steps
         if self.aux_loss_enabled:
-            value, metrics["aux_loss"] = (
-                value + self.router_aux_loss_coef * router_loss / steps,
-                router_loss,
-            )
-        self._log_means(metrics, mask.sum(), "train" if training else "eval")
-        return value
+            value = value + self.router_aux_loss_coef * router_loss / steps
+            metrics["aux_loss"] = router_loss
+        return Loss(value, metrics)
+
+    def _objective(
+        self, inputs: _Batch, log_probs: torch.Tensor, uncertain: torch.Tensor | None = None
+    ) -> Loss[torch.Tensor]:
+        """This micro-batch's share of the policy loss and the KL term."""
+        mask, old = _loss_mask(inputs), inputs.get("old_per_token_logps")
+        old = log_probs.detach() if old is None else old
+        advantages = inputs["advantages"].expand(mask.shape)
+        scaling = self._scaling(adapting.reduction_of(self._loss), inputs)
+        weights = self._weights(inputs, log_probs, old, advantages, uncertain)
+        arrays = (log_probs, old, advantages, mask)
+        loss = hosting.share_of(self._loss, arrays, weights, scaling["denominator"])
+        if self.beta == 0:
+            return loss
+        kl = self._kl(log_probs, old, inputs["ref_per_token_logps"], mask)
+        value = loss.value + self.beta * aggregate(kl, mask, **scaling)
+        return Loss(value, {**loss.metrics, "kl": aggregate(kl, mask)})
 
     def _scored(self, model: torch.nn.Module, inputs: _Batch) -> Any:
-        score = self._get_per_token_logps_and_entropies
-        extras = inputs.keys() & inspect.signature(score).parameters.keys()
-        ids, attended = (
-            torch.cat([inputs[f"prompt_{name}"], inputs[f"completion_{name}"]], dim=1)
-            for name in ("ids", "mask")
-        )
-        return score(
-            *(model, ids, attended, inputs["completion_ids"].shape[1]),
+        return self._get_per_token_logps_and_entropies(
+            *(model, *_sequences(inputs), inputs["completion_ids"].shape[1]),
             compute_entropy=True,
             compute_aux_loss=self.aux_loss_enabled,
-            **{name: inputs[name] for name in extras},
+            **self._extras(inputs),
         )
 
-    def _scaling(self, reduce: Reduce, inputs: _Batch, steps: int) -> _Scaling:
+    def _extras(self, inputs: _Batch) -> _Batch:
+        """What TRL scores beside the tokens, such as images, whose names vary by version."""
+        taken = inspect.signature(self._get_per_token_logps_and_entropies).parameters
+        return {name: x for name, x in inputs.items() if name in taken}
+
+    def _micro_batches(self) -> int:
+        return int(self.current_gradient_accumulation_steps) if self.model.training else 1
+
+    def _scaling(self, reduce: Reduce, inputs: _Batch) -> _Scaling:
         """TRL adds its micro-batches' losses, and averages its ranks'."""
-        ranks = self.accelerator.num_processes
+        ranks, steps = self.accelerator.num_processes, self._micro_batches()
         denominator: torch.Tensor | float = (
             1 / ranks if reduce == "sum" else len(inputs["completion_ids"]) * steps
         )
@@ -226,24 +263,8 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
     def _corrects_for_vllm(self) -> bool:
         return bool(self.use_vllm and self.vllm_importance_sampling_correction)
 
-    def _kl(
-        self,
-        loss: PolicyLoss,
-        log_probs: torch.Tensor,
-        old: torch.Tensor,
-        reference: torch.Tensor,
-        mask: torch.Tensor,
-    ) -> torch.Tensor:
-        estimator = self._kl_estimator
-        return reference_kl_penalty(
-            *(log_probs, reference, mask),
-            estimator=estimator,
-            old_log_probs=old if estimator == "k3_ratio" else None,
-            cap=getattr(loss, "kl_cap", None),
-            reduce="none",
-        )
-
-    def _log_means(self, metrics: dict[str, torch.Tensor], tokens: torch.Tensor, mode: str) -> None:
+    def _log_means(self, metrics: dict[str, torch.Tensor], tokens: torch.Tensor) -> None:
+        mode = "train" if self.model.training else "eval"
         names = [name for name in metrics if name != "count"]
         own = torch.stack(
             [tokens.float(), *(metrics[name].detach().float() * tokens for name in names)]
@@ -254,6 +275,16 @@ class GRPOTrainer(trl.GRPOTrainer):  # type: ignore[misc]
             self._metrics[mode][key].append(total / max(count, 1))
 
 
+def _sequences(batch: _Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    """The ids of prompts with their completions, and which of them the model attends to."""
+    ids, attended = (
+        torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], dim=1)
+        for name in ("ids", "mask")
+    )
+    return ids, attended
+
+
 def _loss_mask(batch: _Batch) -> torch.Tensor:
+    """The tokens that the model wrote. It reads a tool's reply, but is not trained on it."""
     mask: torch.Tensor = (batch["completion_mask"] * batch.get("tool_mask", 1)).bool()
     return mask

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from rlnn_core.blocks import adapting
+from rlnn_core.blocks import adapting, hosting
 from rlnn_core.errors import ArgumentValueError, suggestion
 from rlnn_core.maths.reductions import aggregate
 from rlnn_core.maths.surrogates import CISPO, SAPO, LogRatioClip, RatioClip
@@ -16,7 +16,8 @@ from rlnn_core.presets import preset
 from rlnn_core.protocols import AdvantageEstimator, PolicyLoss
 from rlnn_core.records import Trajectory
 from rlnn_torch import GroupAdvantage, ReinforcePlusPlus, ReMax, SurrogateLoss
-from rlnn_torch.integrations import _hosts
+from rlnn_torch.engine import ENGINE
+from rlnn_torch.integrations._outcomes import outcome_advantages
 
 __all__ = ["register_estimator", "register_policy_loss"]
 
@@ -47,13 +48,13 @@ class _Clips(TypedDict):
 
 def register_estimator(name: str, estimator: AdvantageEstimator) -> None:
     """Make `algorithm.adv_estimator=name` select `estimator`. Every worker must make this call."""
-    _hosts.require_estimator(estimator, "verl", ("mask", "group_ids", "baselines"))
+    hosting.require_estimator(ENGINE, estimator, "verl", ("mask", "group_ids", "baselines"))
     _register_estimator(name, lambda config: estimator)
 
 
 def register_policy_loss(name: str, policy_loss: PolicyLoss) -> None:
     """Make `policy_loss.loss_mode=name` select it. A token mean follows `loss_agg_mode`."""
-    _hosts.require_torch("policy_loss", policy_loss)
+    hosting.require_backend(ENGINE, "policy_loss", policy_loss)
     loss, reduce = (
         adapting.per_token(policy_loss, "kl_loss_coef"),
         adapting.reduction_of(policy_loss),
@@ -90,7 +91,7 @@ def _register_estimator(name: str, make: Callable[[Any], AdvantageEstimator]) ->
         ids = [numbers.setdefault(uid, len(numbers)) for uid in np.asarray(index).tolist()]
         # verl may mask the very token that holds an outcome's reward.
         scores, groups = rewards.sum(dim=-1), torch.tensor(ids, device=rewards.device)
-        advantages = _hosts.outcome_advantages(estimator, scores, mask, groups, reward_baselines)
+        advantages = outcome_advantages(estimator, scores, mask, groups, reward_baselines)
         return advantages, advantages
 
     _register("adv_est", name, estimate)
@@ -120,8 +121,8 @@ def _register_loss(
             )
         arrays = (log_prob, old_log_prob, advantages, response_mask)
         if rollout_is_weights is not None:
-            _hosts.require_weights(loss, "rollout_is_weights")
-        value, metrics = _hosts.share_of(
+            hosting.require_weights(loss, "rollout_is_weights")
+        value, metrics = hosting.share_of(
             loss, arrays, rollout_is_weights, _denominator(mode, batch)
         )
         if mode == "seq-mean-token-sum-norm":

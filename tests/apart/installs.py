@@ -1,8 +1,9 @@
 """Installs rlnn as its users do, each time into a new environment outside the checkout.
 
-installs.py           the six installs that train, and the bare one
-installs.py lowest    the lowest declared NumPy and frameworks
-installs.py llm       each backend's language-model extra
+installs.py                   the six installs that train, and the bare one
+installs.py lowest            the lowest declared NumPy and frameworks
+installs.py llm               each backend's language-model extra
+installs.py hosts [EXTRA...]  each adapter's extra, on its example in the manual
 """
 
 import json
@@ -34,6 +35,16 @@ UNTRACEABLE = {
         "linear_log_probs",
         "linear_policy_loss",
     ]
+}
+# Each adapter's extra, with its framework and the heading of its example in the manual.
+HOSTS = {
+    "sb3": ("torch", "Stable-Baselines3"),
+    "sb3-contrib": ("torch", "sb3-contrib"),
+    "torchrl": ("torch", "TorchRL"),
+    "trl": ("torch", "TRL"),
+    "tunix": ("jax", "tunix"),
+    "mlx-lm-lora": ("mlx", "mlx-lm-lora"),
+    "mlx-llm": ("mlx", "mlx-lm"),
 }
 
 
@@ -114,10 +125,37 @@ def llm(wheel):
             )
 
 
+def example(heading):
+    page = (ROOT / "docs/embedding.md").read_text()
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    blocks = re.findall(r"```py(?:thon)?\n(.*?)```", section, re.DOTALL)
+    assert blocks, f"the manual has no example under {heading}"
+    return "".join(blocks)
+
+
+def hosts(wheel, *extras):
+    pins = (ROOT / "constraints.txt").read_text().splitlines()
+    # tunix needs an older safetensors than the pinned one, and so an older transformers.
+    for_tunix = [x for x in pins if x.partition("==")[0] in ("jax", "jaxlib", "flax", "optax")]
+    model = wheel.with_name("model")
+    # Every example that needs a model comes after TRL's, whose environment can write one.
+    needs_model = {"mlx-lm-lora", "mlx-llm"} & set(extras)
+    for extra in (x for x in HOSTS if not extras or x in extras or (x == "trl" and needs_model)):
+        framework, heading = HOSTS[extra]
+        options = for_tunix if extra == "tunix" else PINNED
+        requirement = f"rlnn[{extra}] @ {wheel.as_uri()}"
+        with installed(requirement, *options, frameworks={framework}) as call:
+            if extra == "trl":
+                find = f"import sys; sys.path.append({str(ROOT / 'tests/support')!r})"
+                write = f"import tiny_models; tiny_models.write_model({str(model)!r})"
+                call("python", "-c", f"{find}; {write}")
+            call("python", "-c", f"MODEL = {str(model)!r}\n{example(heading)}")
+
+
 def main(check="usual", *arguments):
     with TemporaryDirectory() as folder:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
-        {"usual": usual, "lowest": lowest, "llm": llm}[check](
+        {"usual": usual, "lowest": lowest, "llm": llm, "hosts": hosts}[check](
             *Path(folder).glob("*.whl"), *arguments
         )
 

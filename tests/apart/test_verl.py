@@ -64,7 +64,7 @@ def loss(name, mode, whole, weights=None):
 @pytest.mark.parametrize("first", ["verl", "rlnn_torch.integrations.verl"])
 def test_verl_finds_the_plugin_by_itself(first, tmp_path):
     page = Path(__file__).parents[2].joinpath("docs/embedding.md").read_text()
-    (tmp_path / "mine.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    (tmp_path / "mine.py").write_text(re.search(r"## verl\n.*?```py\n(.*?)```", page, re.DOTALL)[1])
     script = f"import {first}; from verl.trainer.ppo import core_algos as x; "
     script += "x.get_adv_estimator_fn('rlnn_grpo'), x.get_policy_loss_fn('rlnn_vanilla')"
     script += ", x.get_policy_loss_fn('wide')"

@@ -47,6 +47,12 @@ def test_gamma_and_lambda_may_change_between_rollouts():
         annealed(**ours, rollout_buffer_kwargs={"estimator": rl.GAE()})
 
 
+def test_a_lambda_that_an_estimator_replaces_is_named():
+    options = {"rollout_buffer_class": RolloutBuffer, "gae_lambda": 0.5}
+    with pytest.warns(UserWarning, match="gae_lambda has no effect"):
+        PPO("MlpPolicy", "CartPole-v1", rollout_buffer_kwargs={"estimator": rl.GAE()}, **options)
+
+
 @pytest.mark.slow
 def test_it_learns_cartpole_with_another_estimator_and_loads_again(tmp_path):
     buffer = {"rollout_buffer_class": RolloutBuffer}
