@@ -1,15 +1,16 @@
 """One update of SmolLM2-135M-Instruct, with all weights in float32: rlnn against TRL's trainers.
 
-    python benchmarks/language_updates.py grpo trl torch jax mlx
+    python benchmarks/language_updates.py grpo trl torch
 
 `grpo` samples 8 answers of at most 192 tokens to a word problem, and `addition` 16 of at most 12.
 `sft` and `dpo` take 8 rows, or 4 pairs, of mixed lengths. `trl-rows` is TRL with one row to a pass,
 which needs no padding. Each contender has its own process, for its peak memory, and they take
 turns. GRPO's ratio is for each sampled token, and its reward gives every group signal, so that
-rlnn can skip nothing.
+rlnn can skip nothing. On `sft` and `dpo`, `trl` needs over 13 GB.
 """
 
 import argparse
+import ctypes
 import resource
 import subprocess
 import sys
@@ -67,6 +68,8 @@ def reward(completion_ids, **_):
 
 
 def begin():
+    if sys.platform == "linux":  # A process that waits for its turn must leave the others room.
+        ctypes.CDLL(None).malloc_trim(0)
     if not sys.stdin.readline():
         sys.exit()
     return time.perf_counter()

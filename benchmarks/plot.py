@@ -6,22 +6,22 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-ROW = re.compile(r"^\| (.+?) \| (.+?) \| ([\d.,]+)x \| \**([\d.,]+)x", re.MULTILINE)
+ROW = re.compile(r"^\| (.+?) \| (.+?) \| ([\d.]+)x \|", re.MULTILINE)
 
 
 def main():
     table = (DOCS / "benchmarks.md").read_text().split("\n## ")[1]
     rows = ROW.findall(table)[::-1]
     names = [f"{workload}  /  {peer}".replace("`", "") for workload, peer, *_ in rows]
-    targets, reached = ([float(row[i].replace(",", "")) for row in rows] for i in (2, 3))
-    figure = Figure(figsize=(10, 0.3 * len(rows) + 1), layout="constrained")
-    axes = figure.add_subplot(
-        xscale="log", xlabel="times as fast as the peer (a tick is the target)"
-    )
-    colours = ["C0" if x >= target else "C3" for x, target in zip(reached, targets, strict=True)]
-    axes.barh(names, [x - 1 for x in reached], left=1, color=colours)
-    axes.scatter(targets, names, marker="|", color="black", zorder=3)
-    axes.xaxis.set_major_formatter("{x:g}")
+    ratios = [float(row[2]) for row in rows]
+    figure = Figure(figsize=(9, 0.26 * len(rows) + 0.8), layout="constrained")
+    axes = figure.add_subplot(xlabel="times as fast as the peer, on a 2-core CPU")
+    colours = ["C0" if x >= 1 else "C3" for x in ratios]
+    bars = axes.barh(names, [x - 1 for x in ratios], left=1, color=colours)
+    axes.bar_label(bars, [f"{x:.2f}" for x in ratios], padding=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xlim(0.4, max(ratios) + 0.3)
+    axes.margins(y=0.01)
     axes.grid(axis="x", alpha=0.3)
     figure.savefig(DOCS / "speed.png", dpi=100)
 

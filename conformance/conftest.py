@@ -7,6 +7,16 @@ from rlnn_core import RlnnError
 SHIPPED = ["numpy", "torch", "jax", "mlx"]
 # Torch and MLX still meet a large input of every function, and so try the shared maths for all.
 QUICK_EXAMPLES = {"numpy": 2, "torch": 4, "jax": 2, "mlx": 4}
+CENTRAL = ("gae", "policy_loss", "group_advantages", "engine", "runtime", "memory")
+
+
+def mostly_compiles(name):
+    """A quick run takes such a check only for the central functions."""
+    backend, _, check = name.partition("-")
+    subject, _, promise = check.rpartition(".")
+    if backend == "jax":
+        return subject not in CENTRAL and not promise.endswith("match_oracle")
+    return subject not in CENTRAL and promise == "compiled_equals_eager"
 
 
 def pytest_addoption(parser):
@@ -33,5 +43,6 @@ def pytest_generate_tests(metafunc):
             check._replace(marks=[*check.marks, pytest.mark.xdist_group(backend)])
             for check in checks
             if option("backend") or not check.marks
+            if not (option("quick") and mostly_compiles(check.id))
         ]
     metafunc.parametrize("check", parameters)

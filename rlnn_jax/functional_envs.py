@@ -43,42 +43,62 @@ class FunctionalEnvs(Vector):
         return result
 
     def advance(self, state: Any, actions: jax.Array) -> tuple[Any, VectorStep]:
-        keys, own = state
-        state, (*results, finals) = jax.vmap(self._advance_one)(keys, own, actions)
-        observations, rewards, terminated, truncated = results
-        return state, (observations, rewards, terminated, truncated, {"final_obs": finals})
+        keys, steps, own = state
+        finals, after, rewards, terminated, truncated = jax.vmap(self._step, (0, None, 0, 0))(
+            keys, steps, own, actions
+        )
+        ended = jnp.logical_or(terminated, truncated)
+
+        def restarted() -> Any:
+            first, fresh = jax.vmap(self._restart, (0, None, 0, 0))(
+                keys, steps, ended, (finals, after)
+            )
+            return first, jax.tree.map(lambda x, old: _as(x, old.dtype), fresh, own)
+
+        like = jax.eval_shape(restarted)
+        going_on = jax.tree.map(_widened, (finals, after), like)
+        # Drawing a reset's random numbers can take longer than the step.
+        observations, own = jax.lax.cond(ended.any(), restarted, lambda: going_on)
+        results = observations, rewards, terminated, truncated, {"final_obs": finals}
+        return (keys, steps + 1, own), results
 
     def render(self) -> None:
         raise EnvError("a functional environment draws no pictures, so it has no video")
 
     def _started(self, seeds: jax.Array) -> tuple[Any, Any]:
-        def start(seed: jax.Array) -> tuple[Any, Any]:
+        def start(seed: jax.Array) -> tuple[Any, Any, Any]:
             key, for_reset = jax.random.split(jax.random.key(seed))
             observation, state = self._env.reset(for_reset)
-            return observation, (key, jax.tree.map(_strong, state))
+            return observation, key, jax.tree.map(_strong, state)
 
-        return jax.vmap(start)(seeds)
+        observations, keys, states = jax.vmap(start)(seeds)
+        return observations, (keys, jnp.uint32(0), states)
 
-    def _advance_one(self, key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any]:
-        key, for_step, for_reset = jax.random.split(key, 3)
-        result = self._env.step(for_step, state, action)
+    def _step(self, key: jax.Array, steps: jax.Array, state: Any, action: jax.Array) -> Any:
+        """Keys come from a count, so that the compiler can drop one that is not used."""
+        result = self._env.step(jax.random.fold_in(key, 2 * steps), state, action)
         if len(result) != 5:
             raise EnvError(
                 "a FunctionalEnv's step must return (observation, state, reward, terminated, "
                 f"truncated), got {len(result)} values"
             )
-        final, after, *numbers = result
-        reward, terminated, truncated = (jnp.reshape(jnp.asarray(x), ()) for x in numbers)
-        ended = jnp.logical_or(terminated, truncated)
-        first, fresh = self._env.reset(for_reset)
+        return *result[:2], *(jnp.reshape(jnp.asarray(x), ()) for x in result[2:])
 
-        def next_leaf(old: jax.Array, new: jax.Array, going_on: jax.Array) -> jax.Array:
-            kept = jnp.where(ended, new, going_on)
-            return kept if kept.dtype == old.dtype else kept.astype(old.dtype)
+    def _restart(self, key: jax.Array, steps: jax.Array, ended: jax.Array, going_on: Any) -> Any:
+        fresh = tuple(self._env.reset(jax.random.fold_in(key, 2 * steps + 1)))
+        return jax.tree.map(lambda new, old: jnp.where(ended, new, old), fresh, going_on)
 
-        observation = jax.tree.map(lambda new, old: jnp.where(ended, new, old), first, final)
-        state = jax.tree.map(next_leaf, state, fresh, after)
-        return (key, state), (observation, reward, terminated, truncated, final)
+
+def _as(x: jax.Array, dtype: Any) -> jax.Array:
+    """A key has no `astype`."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def _widened(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Each copy's value, as choosing between it and a reset's would give it."""
+    if x.shape != like.shape:
+        x = jax.vmap(lambda own: jnp.broadcast_to(own, like.shape[1:]))(x)
+    return _as(x, like.dtype)
 
 
 def _strong(leaf: Any) -> Any:

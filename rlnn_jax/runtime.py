@@ -16,7 +16,7 @@ from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ConfigError
 from rlnn_core.ranks import ALONE, Ranks
 from rlnn_core.runtime.contract import Adam, Forward, R, require_module
-from rlnn_core.runtime.large import Slot
+from rlnn_core.runtime.large import Slot, Spent
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.layer import Layer
 from rlnn_jax.optimizer import JaxOptimizer
@@ -111,7 +111,10 @@ class JaxRuntime:
         return twin
 
     def weights(self, module: nnx.Module, *, trained: bool = False) -> dict[str, HostArray]:
-        stored = named(module, nnx.Param if trained else _STORED)
+        if type(module) is Network:  # Walking its graph takes a tenth of a small PPO update.
+            stored = {name: getattr(module, name) for name in sorted(module.names)}
+        else:
+            stored = named(module, nnx.Param if trained else _STORED)
         return {name: np.array(self.engine.to_numpy(x.get_value())) for name, x in stored.items()}
 
     def slots(self, module: nnx.Module) -> dict[str, Slot]:
@@ -158,10 +161,15 @@ class JaxRuntime:
         reusable = [in_place and isinstance(x, nnx.Param | nnx.OptState) for x in variables]
 
         # Traced again for another mesh, which `split` reads.
-        @partial(jax.jit, donate_argnums=0, static_argnums=3)
+        @partial(jax.jit, donate_argnums=(0, 2), static_argnums=4)
         def pure(
-            given: list[jax.Array], lent: list[jax.Array], inputs: tuple[object, ...], _: object
+            given: list[jax.Array],
+            lent: list[jax.Array],
+            spent: dict[int, Spent],
+            inputs: Sequence[object],
+            _: object,
         ) -> tuple[dict[int, jax.Array], R]:
+            inputs = [spent.get(index, x) for index, x in enumerate(inputs)]
             sources = iter(lent), iter(given)
             values = [next(sources[reused]) for reused in reusable]
             traced = [old.replace(value) for old, value in zip(variables, values, strict=True)]
@@ -183,7 +191,10 @@ class JaxRuntime:
         def staged(*inputs: object) -> R:
             outputs: R
             held = ([x.get_raw_value() for x in group] for group in groups)
-            changed, outputs = pure(*held, inputs, self._device if self._is_sharded else None)
+            spent = {index: x for index, x in enumerate(inputs) if isinstance(x, Spent)}
+            kept = [None if index in spent else x for index, x in enumerate(inputs)]
+            mesh = self._device if self._is_sharded else None
+            changed, outputs = pure(next(held), next(held), spent, kept, mesh)
             for index, value in changed.items():
                 variables[index].set_raw_value(value)
             return outputs

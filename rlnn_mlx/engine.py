@@ -154,7 +154,9 @@ class MlxEngine(HostKernelEngine):
         objective: vocabulary_slices.Objective,
         entropy: bool,
         frozen: bool,
-    ) -> Sequence[mx.array]:
+    ) -> Sequence[mx.array] | None:
+        if not vocabulary_slices.may_widen_whole(head):
+            return None
         known = counted if counted is not None and self.is_concrete(counted) else None
         return scores_with_gradient(head, known, objective, entropy, frozen)
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from rlnn_core.arguments.value_checks import SWITCH
 from rlnn_core.arrays import Array, HostArray, Kind
 from rlnn_core.config.language import LoRAConfig
-from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
+from rlnn_core.engine.cpu_kernels.host_engine import LEAST_FOR_TANH, HostKernelEngine
 from rlnn_core.engine.registry import register_backend
 from rlnn_core.engine.vocabulary_slices import Head, Objective
 from rlnn_core.errors import BackendError, require_extra
@@ -22,6 +22,7 @@ from rlnn_core.runtime.contract import Runtime
 from rlnn_core.trees import map_leaves
 from rlnn_torch import xp as torch_xp
 from rlnn_torch.kernels import known_loss, products
+from rlnn_torch.kernels.activations import KnownTanh
 from rlnn_torch.kernels.availability import (
     INTERPRETED,
     has_memory,
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from rlnn_core.control.deployment import Deployment
 
 _view = torch.Tensor.numpy
+_FEW_THREADS = 4
+"""With more, Torch's own tanh is as quick as the kernel, which uses one."""
 
 R = TypeVar("R")
 
@@ -227,6 +230,15 @@ class TorchEngine(HostKernelEngine):
 
     def relu(self, x: torch.Tensor) -> torch.Tensor:
         return torch.relu(x)
+
+    def tanh(self, x: torch.Tensor) -> torch.Tensor:
+        is_plain = type(x) is torch.Tensor and not (is_transformed() or in_forward_mode())
+        repays = (
+            is_plain and x.numel() >= LEAST_FOR_TANH and torch.get_num_threads() <= _FEW_THREADS
+        )
+        if not (repays and (found := self.fused("tanh", (x,), ()))):
+            return torch.tanh(x)
+        return KnownTanh.apply(x, found) if x.requires_grad else found[0]  # type: ignore[no-untyped-call]
 
     def linear_relu(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor

@@ -21,7 +21,8 @@ from rlnn_torch.optimizer import TorchOptimizer
 from rlnn_torch.ranks import add_up, broadcast, joined
 from rlnn_torch.slots import TensorSlot, whole
 
-_SMALL_LAYER = 2**15
+_SMALL_LAYER, _SMALL_PRODUCT = 2**15, 2**22
+"""In weights, and in multiplications."""
 
 
 class Network(torch.nn.Module):
@@ -148,13 +149,21 @@ class TorchRuntime:
             return self.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
 
         sizes = [parameter.numel() for holder in holders for parameter in holder.parameters()]
-        small = self.device == "cpu" and max(sizes, default=0) < _SMALL_LAYER
+        largest = max(sizes, default=0)
+        small = self.device == "cpu" and largest < _SMALL_LAYER
 
         def staged(*inputs: object) -> R:
-            with torch.no_grad(), _one_thread() if small else nullcontext():
+            is_light = small and largest * _fewest_rows(inputs) < _SMALL_PRODUCT
+            with torch.no_grad(), _one_thread() if is_light else nullcontext():
                 return fn(*holders, *map_leaves(native, inputs))
 
         return staged
+
+
+def _fewest_rows(inputs: Sequence[Any]) -> int:
+    """Among the arrays and the records of arrays that a staged function is given."""
+    firsts = (x[0] if isinstance(x, tuple) and x else x for x in inputs)
+    return min((x.shape[0] for x in firsts if getattr(x, "shape", ())), default=0)
 
 
 @contextmanager

@@ -37,13 +37,13 @@ class EnvLearnerConfig(Settings):
     network: Literal["auto", "mlp", "cnn"] = "auto"
     """`auto` puts convolutions first if the observations are images."""
     convolutions: tuple[tuple[int, ...], ...] = within((), COUNT)
-    """Each as (channels, kernel, stride). By default they suit the image's size."""
+    """Convolutions, each as (channels, kernel, stride). By default they suit the image."""
     hidden: tuple[int, ...] = within((256, 256), COUNT)
     """The sizes of the hidden layers of each of rlnn's own networks."""
     activation: Activation = "relu"
-    """The activation of those hidden layers."""
+    """The activation of the hidden layers."""
     layer_norm: bool = False
-    """Whether a LayerNorm comes before each of those activations."""
+    """Whether a LayerNorm comes before each hidden layer's activation."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,7 +70,7 @@ class PPOConfig(EnvLearnerConfig):
     lam: float = within(0.95, UNIT)
     """GAE's trace decay, λ."""
     clip_eps: float = within(0.2, NON_NEGATIVE)
-    """The ratio of new to old probability is clipped to 1 ± this."""
+    """The ratio of new to old probability is clipped to 1 ± `clip_eps`."""
     clip_schedule: Schedule = "constant"
     """How `clip_eps` changes over the run."""
     target_kl: float | None = within(None, POSITIVE)
@@ -154,7 +154,7 @@ class TD3Config(ReplayConfig):
     target_noise: float = within(0.2, NON_NEGATIVE)
     """The standard deviation of the noise on the target policy's actions."""
     noise_clip: float = within(0.5, NON_NEGATIVE)
-    """The limit on that noise on the target's actions."""
+    """The limit on the noise that `target_noise` adds to an action."""
 
 
 @lists_settings

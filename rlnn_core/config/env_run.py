@@ -10,8 +10,11 @@ from rlnn_core.config.settings import COUNT, NATURAL, within
 @dataclass(frozen=True, kw_only=True)
 class EnvRunConfig(RunConfig):
     env: str | None = None
+    """A Gymnasium id, `module:id`, `module:function`, `envpool/ID` or `gymnax/ID`."""
     steps: int = within(100_000, COUNT)
+    """Environment steps in all, rounded up to a multiple of `num_envs`."""
     seed: int = within(0, NATURAL)
+    """Seeds the weights, the environments and the exploration."""
     eval_episodes: int = within(20, NATURAL)
     """Episodes in each score. 0 skips all evaluation."""
     eval_sample: bool = False

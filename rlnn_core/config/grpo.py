@@ -50,7 +50,7 @@ class GRPOConfig(LanguageConfig):
     """How many more batches of prompts may be drawn to replace groups whose rewards are all equal.
     0 keeps those groups."""
     overlong_buffer: int = within(0, NATURAL)
-    """Over the last so many allowed tokens, a completion's reward falls by `overlong_coef`."""
+    """How many tokens before `max_new_tokens` the overlong penalty begins. 0 is no penalty."""
     overlong_coef: float = within(1.0, NON_NEGATIVE)
     """What a completion of `max_new_tokens` loses, if there is an `overlong_buffer`."""
     mask_truncated_completions: bool = False

@@ -49,24 +49,24 @@ class LanguageConfig(SamplingConfig):
     num_iterations: int = within(1, COUNT)
     """Optimiser steps on each update's completions."""
     clip_eps: float = within(0.2, NON_NEGATIVE)
-    """The ratio of new to old probability is clipped to 1 ± this."""
+    """The ratio of new to old probability is clipped to 1 ± `clip_eps`."""
     kl_coeff: float = within(0.0, NON_NEGATIVE)
     """The weight of the KL from the starting model. At 0 no reference model is kept."""
 
     eval_every_updates: int = within(25, NATURAL)
     """Updates between greedy scores on training prompts. 0 is none."""
     eval_subset_size: int = within(200, NATURAL)
-    """The most training prompts in such a score."""
+    """The most training prompts in each score that `eval_every_updates` asks for."""
     eval_max_new_tokens: int = within(128, COUNT)
-    """The most tokens in a reply, with any tools' results, in either kind of score."""
+    """The most tokens in a reply, with any tools' results, in any evaluation."""
     eval_generations: int = within(0, NATURAL)
     """Replies that are sampled for each held-out prompt, for mean@k and pass@k. 0 is greedy."""
 
     sampler_url: str | None = None
     """A vLLM or llama.cpp server to sample from. It is given the weights of each update."""
     sampler_folder: str | None = None
-    """Where those weights are written, which the server must see at the same path. None is this
-    machine's temporary folder. For llama.cpp it is the server's `--models-dir`."""
+    """Where weights are written for `sampler_url`, which must see them at the same path. None is
+    this machine's temporary folder. For llama.cpp it is the server's `--models-dir`."""
     sampler_timeout: float = within(600.0, POSITIVE)
     """The seconds that the server may take over one request."""
 

@@ -56,7 +56,7 @@ class ModelTrainingConfig(RunConfig):
     """A file, a folder or a hub data set of rows. Without one, a learner with rewards takes the
     built-in addition task."""
     eval_data: str | None = None
-    """Held-out prompts, in any of those forms."""
+    """Held-out prompts, in any form that `data` takes."""
     eval_fraction: float = within(0.1, PROPER_SHARE)
     """The share of the distinct prompts that is held out if there is no `eval_data`, and the data
     set has no split for evaluation."""
@@ -74,7 +74,7 @@ class ModelTrainingConfig(RunConfig):
     them for its row."""
 
     steps: int | None = within(None, COUNT)
-    """Exactly so many updates, whatever `num_epochs` and `max_updates` say."""
+    """Train for exactly this many updates, whatever `num_epochs` and `max_updates` say."""
     max_updates: int = within(0, NATURAL)
     """A cap on the number of updates. 0 is no cap."""
     num_epochs: int = within(1, COUNT)
@@ -145,11 +145,11 @@ class SamplingConfig(ModelTrainingConfig):
     max_new_tokens: int = within(512, COUNT)
     """The most tokens in a completion, with any tools' results."""
     max_completion_length: int = within(1024, COUNT)
-    """Only the first so many tokens of a completion enter the loss."""
+    """The most tokens of a completion that enter the loss. Later ones are left out."""
     temperature: float = within(0.7, POSITIVE)
     """Divides the logits, both in sampling and in the loss."""
     top_k: int = within(0, NATURAL)
-    """Sample from only so many of the likeliest tokens. 0 keeps every token."""
+    """Sample from only this many of the likeliest tokens. 0 keeps every token."""
     top_p: float = within(1.0, SHARE)
     """Sample from the likeliest tokens that hold this share of the probability."""
     sample_batch_size: int = within(64, COUNT)

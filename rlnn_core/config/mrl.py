@@ -88,7 +88,7 @@ class MRLStage(Settings):
     stop_reward: float | None = None
     """The stage ends when its evaluation is above this."""
     patience: int | None = within(None, COUNT)
-    """The stage ends when its best evaluation is so many epochs old."""
+    """The stage ends when its best evaluation is this many epochs old."""
 
     reward: MemoryRewardConfig | None = None
     """Replaces the shared settings of the reward, as a whole."""
@@ -165,7 +165,7 @@ class MRLConfig(RunConfig):
     temperature: float = within(1.0, POSITIVE)
     """Divides the logits, both in sampling and in the loss."""
     top_k: int | None = within(None, COUNT)
-    """Sample from only so many of the likeliest tokens. None keeps every token."""
+    """Sample from only this many of the likeliest tokens. None keeps every token."""
     top_p: float = within(1.0, SHARE)
     """Sample from the likeliest tokens that hold this share of the probability."""
 
@@ -180,17 +180,17 @@ class MRLConfig(RunConfig):
     use_moe_aux_loss: bool = False
     """Whether to add the auxiliary loss of a model with a mixture of experts."""
     moe_aux_loss_scale: float = within(0.01, NON_NEGATIVE)
-    """The weight of that auxiliary loss."""
+    """The weight of the auxiliary loss that `use_moe_aux_loss` adds."""
 
     warm_start_epochs: int = within(0, NATURAL)
     """Supervised passes over each stage's data before any RL."""
     warm_start_lr: float = within(1e-3, POSITIVE)
-    """The learning rate of those supervised passes."""
+    """The learning rate during `warm_start_epochs`."""
 
     update_epochs: int = within(10, COUNT)
     """PPO's passes over collected episodes."""
     clip_eps: float = within(0.2, NON_NEGATIVE)
-    """The ratio of new to old probability is clipped to 1 ± this."""
+    """The ratio of new to old probability is clipped to 1 ± `clip_eps`."""
     gae_gamma: float = within(0.99, UNIT)
     """The discount from one turn to the next."""
     gae_lambda: float = within(0.95, UNIT)

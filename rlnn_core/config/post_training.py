@@ -102,8 +102,8 @@ class DistillConfig(SamplingConfig):
     teacher_name: str | None = None
     """The model to learn from, named as `model_name` is. It must have the student's tokens."""
     divergence: Literal["reverse_kl", "forward_kl", "jsd", "sampled"] = "reverse_kl"
-    """Between the two models, at each token. `sampled` estimates the reverse KL from the drawn
-    token alone, and so needs no memory for the whole vocabulary."""
+    """The loss between the two models at each token. `sampled` estimates the reverse KL from the
+    drawn token alone, and so needs no memory for the whole vocabulary."""
     jsd_beta: float = within(0.5, PROPER_SHARE)
     """The teacher's share of the mixture in `jsd`."""
 

@@ -19,7 +19,7 @@ class RunConfig(Settings):
     trackers: tuple[Literal["wandb", "trackio"], ...] = ()
     """Where else a run sends its log: Weights & Biases, or trackio."""
     tracker_project: str = "rlnn"
-    """The project that those trackers file the run under."""
+    """The project that the `trackers` file the run under."""
     callbacks: tuple[str, ...] = ()
     """Functions of the learner and its latest record, each as `module:function`."""
 

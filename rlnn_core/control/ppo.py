@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from rlnn_core.control.experience.native_collector import NativeCollector
 
 _OF_RETURNS = ("rewards", "terminated", "truncated", "mask")
+_MOST_COPIES_ON_HOST = 128
+"""Beyond it NumPy's products start threads, which fight with the framework's."""
 
 
 class _Batch(NamedTuple):
@@ -174,7 +176,7 @@ class PPO(EnvLearner[PPOConfig]):
         return self._sane(actions), state
 
     def _explorer(self) -> Explorer:
-        if not self._acts_on_host:
+        if not self._acts_on_host or self._collector.stepper.copies > _MOST_COPIES_ON_HOST:
             return self._explore
         network = on_host(self.network)
 
@@ -205,14 +207,14 @@ class PPO(EnvLearner[PPOConfig]):
         copies, steps = rollout.rewards.shape
         units = rows_or_sequences(copies, steps, length)
         parts = min(math.ceil(units.size / config.minibatch_size), len(units))
-        minibatches = (
-            rows
-            for _ in range(config.epochs)
-            for rows in np.array_split(units[self._rng.permutation(len(units))], parts)
-        )
+        epochs = (units[self._rng.permutation(len(units))] for _ in range(config.epochs))
+        minibatches = (rows for order in epochs for rows in np.array_split(order, parts))
         history = []
         if self._loops and config.target_kl is None and len(units) % parts == 0:
-            stacked = self._staged_steps(batch, np.stack(list(minibatches)), scheduled)
+            every = np.concatenate(list(epochs)).reshape(
+                config.epochs * parts, -1, *units.shape[1:]
+            )
+            stacked = self._staged_steps(batch, every, scheduled)
             columns = (self.engine.to_numpy(x).tolist() for x in stacked.values())
             history = [dict(zip(stacked, row, strict=True)) for row in zip(*columns, strict=True)]
         for rows in minibatches:

@@ -280,6 +280,10 @@ class BaseEngine(ABC):
         """max(x, 0), whose gradient at 0 is 0. A NaN comes through."""
         return self.xp.where(x <= 0, 0.0, x)
 
+    def tanh(self, x: Array) -> Array:
+        """As a network's activation."""
+        return self.xp.tanh(x)
+
     def linear_relu(self, x: Array, weight: Array, bias: Array) -> Array:
         return self.relu(self.linear(x, weight, bias))
 

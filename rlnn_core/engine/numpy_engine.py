@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray, Kind
-from rlnn_core.engine.cpu_kernels.host_engine import HostKernelEngine
+from rlnn_core.engine.cpu_kernels.host_engine import LEAST_FOR_TANH, HostKernelEngine
 
 _KINDS: dict[str, Kind] = {"b": "bool", "i": "integer", "u": "integer", "f": "float"}
 
@@ -34,6 +34,10 @@ class NumpyEngine(HostKernelEngine):
 
     def linear(self, x: Array, weight: Array, bias: Array) -> Array:
         return x @ weight.T + bias
+
+    def tanh(self, x: Array) -> Array:
+        found = self.fused("tanh", (x,), ()) if x.size >= LEAST_FOR_TANH else None
+        return found[0] if found else np.tanh(x)
 
     def host_views(self, arrays: Sequence[Array]) -> Sequence[HostArray] | None:
         return arrays if all(type(array) is np.ndarray for array in arrays) else None

@@ -16,7 +16,7 @@ _Library: TypeAlias = Namespace | ModuleType
 
 Objective: TypeAlias = Callable[[Array], Array]
 """From flat log-probs to a loss, in which no token's slope depends on another's log-prob."""
-Product: TypeAlias = Callable[[Array, Array], Array]
+_Product: TypeAlias = Callable[[Array, Array], Array]
 """x · weightᵀ."""
 
 EXCLUDED = -1e30
@@ -71,12 +71,18 @@ def token_blocks(tokens: int, vocabulary: int, on_cpu: bool) -> list[slice]:
     return [slice(i * tokens // count, (i + 1) * tokens // count) for i in range(count)]
 
 
+def may_widen_whole(head: Head) -> bool:
+    """Whether a float32 copy of the weight is needless or small. Slices need no such copy."""
+    rows, features = head.weight.shape
+    return bool(head.weight.dtype == head.hidden.dtype or rows * features <= _WHOLE_ROWS)
+
+
 def given_states(xp: _Library, head: Head) -> Array:
     """The bfloat16 states, exactly as they came. An accelerator multiplies those far faster."""
     return xp.astype(head.hidden * head.temperature, head.weight.dtype)
 
 
-def tile_logits(xp: _Library, head: Head, product: Product | None = None) -> Array:
+def tile_logits(xp: _Library, head: Head, product: _Product | None = None) -> Array:
     weight = xp.astype(head.weight, head.hidden.dtype, copy=False)
     if product is not None and head.floor is None:  # A floor needs the rounding that found it.
         return logits_of(xp, head, product(head.hidden, weight))
@@ -163,7 +169,7 @@ def slices(head: Head, budget: int) -> Iterator[tuple[slice, Head]]:
 
 
 def forward(
-    xp: _Library, head: Head, entropy: bool, budget: int, product: Product | None = None
+    xp: _Library, head: Head, entropy: bool, budget: int, product: _Product | None = None
 ) -> Scores:
     totals = no_totals(xp, head)
     for _, tile in slices(head, budget):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from rlnn_core.arguments.binding import bind
 from rlnn_core.blocks import adapting
 from rlnn_core.blocks.group_estimator import GroupAdvantage
+from rlnn_core.blocks.hosting import surrogate_of
 from rlnn_core.blocks.policy_losses import SurrogateLoss
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.engine import BaseEngine
@@ -67,17 +68,12 @@ def blocks_for(
     adapting.require_fields_of(estimator, "GRPO", ("mask", "group_ids"))
     policy_loss = adapting.per_token(policy_loss, "kl_coeff")
     kl = config.kl_estimator or usual.get("kl_estimator", "k3"), usual.get("kl_cap")
-    known = (
-        isinstance(policy_loss, SurrogateLoss)
-        and type(policy_loss).__call__ is SurrogateLoss.__call__
+    known, reduce = surrogate_of(policy_loss), adapting.reduction_of(policy_loss)
+    skips, by_token = (
+        known is not None and config.kl_coeff == 0,
+        bool(known and is_by_token(*known)),
     )
-    reduce = adapting.reduction_of(policy_loss)
-    by_token = (
-        isinstance(policy_loss, SurrogateLoss)
-        and known
-        and is_by_token(policy_loss.surrogate, policy_loss.ratio)
-    )
-    return GRPOBlocks(estimator, policy_loss, reduce, *kl, known and config.kl_coeff == 0, by_token)
+    return GRPOBlocks(estimator, policy_loss, reduce, *kl, skips, by_token)
 
 
 def _surrogate(config: GRPOConfig, preset: Any) -> Surrogate:

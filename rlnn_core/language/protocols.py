@@ -23,7 +23,8 @@ class LanguageModel(Protocol):
     `frozen_head = True`; `logits(hidden)`, if that is quicker than `head`; `plain_logits(ids)`, to
     check the cache against; `quantized()`, a lighter copy to sample from; `logit_transform()`, if
     it scales or caps what that layer gives; `retract` with `can_retract`, to keep its cache
-    between an episode's turns; and `checkpoint_activations()`, for that setting.
+    between an episode's turns; `checkpoint_activations()`, for that setting; and, to sample
+    faster, `extend_in_place`, `join` with `can_join`, and `packing()`.
     """
 
     def prefill(self, token_ids: Array, lengths: Array, room: int, /) -> tuple[Array, Any]:

@@ -39,7 +39,7 @@ def linear_policy_loss(
     reduce: Reduce = "token_mean",
     denominator: A | float | None = None,
 ) -> Loss[A]:
-    """`policy_loss` of `linear_log_probs`, with the options of both, in less time than the two.
+    """`policy_loss` of `linear_log_probs`, in less time than the two. It has no top-k or top-p.
 
     Knowing the loss, it can form the gradient in the forward pass, and need not make the logits
     again. That is three matrix products in place of four, and two with a frozen head. With

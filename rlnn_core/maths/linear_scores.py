@@ -91,7 +91,7 @@ def linear_log_probs(
     return TokenScores(result, ready.finished(spread, by_id=False)) if entropy else result
 
 
-class Prepared(NamedTuple):
+class _Prepared(NamedTuple):
     """A call's arguments, checked and made flat."""
 
     head: vocabulary_slices.Head
@@ -110,7 +110,7 @@ def prepared(
     top_k: int | None = None,
     top_p: float = 1.0,
     logit_cap: float | None = None,
-) -> Prepared:
+) -> _Prepared:
     xp, shape, vocabulary = call.xp, *_check_shapes(call)
     checks.switch("entropy", entropy)
     support, counted = Support.read(top_k, top_p), call.mask()
@@ -133,7 +133,7 @@ def prepared(
         scores = xp.where(inside, scores, math.nan) if by_id else scores
         return call.result(zero_masked(xp, scores, counted))
 
-    return Prepared(head, flat, lambda: kernel(head, flat, entropy, frozen_head), finished)
+    return _Prepared(head, flat, lambda: kernel(head, flat, entropy, frozen_head), finished)
 
 
 def _check_shapes(call: Call[object]) -> tuple[tuple[int, ...], int]:

@@ -60,7 +60,7 @@ class MLP:
                 x = engine.relu(x) if activation == "relu" else x
             else:
                 x = (engine.linear_relu if activation == "relu" else engine.linear)(x, weight, bias)
-            x = engine.xp.tanh(x) if activation == "tanh" else x
+            x = engine.tanh(x) if activation == "tanh" else x
         return x
 
     def _activation(self, layer: int) -> Activation | None:

@@ -84,7 +84,10 @@ class Optimizer(Protocol):
         *,
         max_grad_norm: Array = None,
     ) -> tuple[Loss[Array], Array]:
-        """Take one step on `loss_fn(*modules)`. Returns the loss and the unclipped norm."""
+        """Take one step on `loss_fn(*modules)`. Returns the loss and the unclipped norm.
+
+        `max_grad_norm` replaces `Adam`'s for this step.
+        """
 
     def accumulate(self, loss_fn: Callable[..., Loss[Array]]) -> Loss[Array]:
         """Add the gradient of `loss_fn(*modules)` to a sum. The optimiser needs `accumulates`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from rlnn_core.arrays import HostArray
 from rlnn_core.ranks import Ranks
@@ -10,6 +10,15 @@ from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.storage.pieces import Region
 
 R = TypeVar("R")
+
+
+class Spent(NamedTuple):
+    """An input of a staged function that its caller will not use again.
+
+    A compiler may write the outputs over it.
+    """
+
+    value: object
 
 
 class Slot(Protocol):

@@ -11,7 +11,7 @@ from rlnn_core.language.model.rotary import Rotation
 from rlnn_jax.language.architecture import Architecture
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
-_NO_WINDOW = 2**30
+_NO_WINDOW, _FEW_ROWS = 2**30, 32
 
 Weights: TypeAlias = dict[str, nnx.Variable[jax.Array]]
 _Pair: TypeAlias = tuple[jax.Array, jax.Array]
@@ -50,13 +50,20 @@ class Decoder(nnx.Module):
             keys, values, jnp.arange(width + room) < lengths[:, None], jnp.int32(width)
         )
 
-    def extend(self, token_ids: Array, cache: Cache) -> tuple[Array, Cache]:
+    def extend(self, token_ids: Array, cache: Cache, sampling: bool = False) -> tuple[Array, Cache]:
         width, put = token_ids.shape[1], jax.lax.dynamic_update_slice_in_dim
         positions = cache.visible.sum(axis=1, keepdims=True) + jnp.arange(width)
-        hidden, new = self._run(token_ids, positions, cache[:2], cache.visible)
+        hidden, new = self._run(token_ids, positions, cache[:2], cache.visible, sampling)
         keys, values = (put(old, x, cache.filled, 3) for old, x in zip(cache[:2], new, strict=True))
         visible = put(cache.visible, jnp.ones(token_ids.shape, bool), cache.filled, 1)
         return hidden, Cache(keys, values, visible, cache.filled + width)
+
+    def extend_in_place(self, token_ids: Array, cache: Cache) -> tuple[Array, Cache]:
+        return self.extend(token_ids, cache, sampling=True)
+
+    def logits(self, hidden: Array) -> Array:
+        weight, _ = self.head()
+        return _product(hidden.astype(weight.dtype), weight, sampling=True)
 
     def select(self, cache: Cache, rows: Array) -> Cache:
         return Cache(cache.keys[:, rows], cache.values[:, rows], cache.visible[rows], cache.filled)
@@ -86,7 +93,12 @@ class Decoder(nnx.Module):
         return self.shape.logits.scale, self.shape.logits.cap
 
     def _run(
-        self, token_ids: Array, positions: Array, past: _Pair | None, visible: Array
+        self,
+        token_ids: Array,
+        positions: Array,
+        past: _Pair | None,
+        visible: Array,
+        sampling: bool = False,
     ) -> tuple[Array, _Pair]:
         shape = self.shape
         distinct = list(dict.fromkeys(shape.rotations))
@@ -107,7 +119,9 @@ class Decoder(nnx.Module):
             weights, held, kind, window = own
             index = kind if len(distinct) > 1 else 0
             turn = turns[0][index], turns[1][index]
-            return _Layer(shape, weights)(x, turn, held, _seen(positions, visible, window))
+            return _Layer(shape, weights, sampling)(
+                x, turn, held, _seen(positions, visible, window)
+            )
 
         step = jax.checkpoint(layer, prevent_cse=False) if self._recomputes else layer
         x, new = jax.lax.scan(step, x, (stacked, past, kinds, windows))
@@ -117,6 +131,7 @@ class Decoder(nnx.Module):
 class _Layer(NamedTuple):
     shape: Architecture
     weights: dict[str, Array]
+    sampling: bool
 
     def __call__(
         self, x: Array, turn: _Pair, past: _Pair | None, seen: _Pair
@@ -171,10 +186,19 @@ class _Layer(NamedTuple):
             if f"{name}.{k}" in self.weights
         }
         x = x.astype(dtype)
-        y = x @ own["weight"].T + own.get("bias", 0)
+        y = _product(x, own["weight"], self.sampling) + own.get("bias", 0)
         if "lora_A" in own:
             y = y + self.shape.lora_scale * (x @ own["lora_A"].T @ own["lora_B"].T)
         return y
+
+
+def _product(x: Array, weight: Array, sampling: bool) -> Array:
+    """x · weightᵀ. For a few rows, XLA on a CPU is a third quicker with the weight first."""
+    rows = x.reshape(-1, x.shape[-1])
+    if not sampling or len(rows) > _FEW_ROWS or jax.default_backend() != "cpu":
+        return x @ weight.T
+    # Without the barrier, the compiler would swap the two back.
+    return jax.lax.optimization_barrier(weight @ rows.T).T.reshape(*x.shape[:-1], -1)
 
 
 def _rms_norm(x: Array, weight: Array, shape: Architecture) -> Array:

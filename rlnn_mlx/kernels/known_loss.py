@@ -63,25 +63,28 @@ def _scored(
     spread = mx.zeros_like(peak)
     if entropy:
         spread = -log_share - (shares[:, None] @ (logits - peak[:, None])[..., None])[:, 0, 0]
-    slopes = shares.at[rows, ids].add(-1)
+    slopes = shares - (mx.arange(shares.shape[1]) == ids[:, None])  # A scatter has no jvp.
     return log_probs, spread, vocabulary_slices.before_cap(xp, head, logits, slopes)
 
 
 def _carrying(inputs: Sequence[mx.array], gradients: Sequence[mx.array]) -> mx.array:
     """A zero that has those gradients."""
-    shaped = [x.reshape(y.shape) for x, y in zip(gradients, inputs, strict=True)]
-    kind = gradients[0].dtype
+    # Stopped, or the backward pass would run on through their making.
+    shaped = [mx.stop_gradient(x.reshape(y.shape)) for x, y in zip(gradients, inputs, strict=True)]
+    count = len(inputs)
 
-    def backward(inputs: Sequence[mx.array], pull: mx.array, _: object) -> tuple[mx.array, ...]:
-        return tuple((pull * x).astype(y.dtype) for x, y in zip(shaped, inputs, strict=True))
+    def plainly(*arrays: mx.array) -> mx.array:
+        """Under `vmap` MLX drops `backward`, and differentiates this."""
+        finite = (x if x.ndim > 1 else mx.where(mx.isinf(x), 0, x) for x in arrays[:count])
+        pairs = zip(finite, arrays[count:], strict=True)
+        total = sum((((x - mx.stop_gradient(x)) * y).sum() for x, y in pairs), mx.zeros(()))
+        return total.astype(gradients[0].dtype)
 
-    def forward(_: object, tangents: Sequence[mx.array]) -> mx.array:
-        return sum(
-            (xp.sum(x * y) for x, y in zip(shaped, tangents, strict=True)), mx.zeros((), kind)
-        )
+    def backward(arrays: Sequence[mx.array], pull: mx.array, _: object) -> tuple[mx.array, ...]:
+        pairs = zip(arrays[:count], arrays[count:], strict=True)
+        return *((pull * y).astype(x.dtype) for x, y in pairs), *map(mx.zeros_like, arrays[count:])
 
-    zero: Any = mx.custom_function(lambda *_: mx.zeros((), kind))
-    zero.vjp(lambda x, *rest: backward(x, *rest) if len(inputs) > 1 else backward([x], *rest)[0])
-    zero.jvp(lambda x, y: forward(x, y if len(inputs) > 1 else [y]))
-    carrier: mx.array = zero(*inputs)
+    zero: Any = mx.custom_function(plainly)
+    zero.vjp(backward)
+    carrier: mx.array = zero(*inputs, *shaped)
     return carrier

@@ -18,7 +18,9 @@ _IN_CACHE = 2**19
 
 def serves(head: Head) -> bool:
     """On an accelerator, plain operations would take longer than the product that is saved."""
-    return head.hidden.is_cpu or kernels_for(head, eager=True) is not None
+    if head.hidden.is_cpu and vocabulary_slices.may_widen_whole(head):
+        return True
+    return kernels_for(head, eager=True) is not None
 
 
 def scores_with_gradient(
@@ -50,6 +52,8 @@ class _KnownLoss(torch.autograd.Function):
         # A second derivative, or a second pass, which finds them given away.
         wanted, twice = ctx.needs_input_grad[:3], torch.is_grad_enabled()
         with torch.enable_grad():
+            # Views, or with tied embeddings the weight's gradient would run on through the states.
+            layer = [x if x is None else x.view_as(x) for x in layer]
             head = Head(*layer, *ctx.rest[3:])
             value = ctx.objective(linear_scores(head, ctx.counted, False, eager=True)[0])
             inputs = [x for x, y in zip(layer, wanted, strict=True) if y]

@@ -1,7 +1,7 @@
 """Large float32 products on a CPU, through oneDNN.
 
-Torch sends them to MKL, which on AMD's processors takes twice as long, and which for a few rows
-spends most of its time arranging the weight.
+Torch sends them to MKL, which for a few rows spends most of its time arranging the weight. On AMD's
+processors MKL also leaves AVX-512 unused, and then takes twice as long for any number of rows.
 """
 
 import platform
@@ -14,19 +14,23 @@ from torch.nn import functional
 from rlnn_torch.kernels.availability import has_memory, in_forward_mode, is_transformed
 
 _LEAST_WEIGHT, _LEAST_WORK = 2**16, 2**22
-"""In numbers, and in multiplications. Below both, the call costs more than it saves."""
-_NARROWEST = 32
+"""In numbers, and in multiplications. Below them, the call costs more than it saves."""
+_NARROWEST, _FEW_ROWS = 32, 256
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def serves(x: torch.Tensor, weight: torch.Tensor) -> bool:
     """Whether oneDNN can, and should, take x · weightᵀ."""
+    if is_transformed():  # First, or a trace would keep the tests of sizes as its limits.
+        return False
     outputs, inputs = weight.shape
     if min(outputs, inputs) < _NARROWEST or x.shape[-1] != inputs or not x.numel():
         return False
-    if outputs * inputs <= _LEAST_WEIGHT and outputs * x.numel() < _LEAST_WORK:
+    has_few_rows = outputs * inputs > _LEAST_WEIGHT and x.numel() <= _FEW_ROWS * inputs
+    if not (has_few_rows or (_HAS_AVX512 and outputs * x.numel() >= _LEAST_WORK)):
         return False
     return (
-        not (is_transformed() or in_forward_mode() or torch.is_autocast_enabled("cpu"))
+        not (in_forward_mode() or torch.is_autocast_enabled("cpu"))
         and _is_plain(x)
         and _is_plain(weight)
         and bool(torch.backends.mkldnn.enabled)
@@ -37,26 +41,26 @@ def serves(x: torch.Tensor, weight: torch.Tensor) -> bool:
 def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """x · weightᵀ. It is by plain operations if they are being recorded."""
     is_recorded = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return _multiplied(x, weight) if not is_recorded and serves(x, weight) else x @ weight.T
+    return multiplied(x, weight) if not is_recorded and serves(x, weight) else x @ weight.T
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     if weight.ndim != 2 or not serves(x, weight) or not (bias is None or _is_plain(bias)):
         return functional.linear(x, weight, bias)
     if not torch.is_grad_enabled():
-        return _multiplied(x, weight, bias)
+        return multiplied(x, weight, bias)
     # Flat, since a view that is made inside a custom function cannot be changed in place.
     outputs: torch.Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)  # type: ignore[no-untyped-call]
     return outputs if x.ndim == 2 else outputs.view(*x.shape[:-1], len(weight))
 
 
 def packed(weight: torch.Tensor, rows: int) -> torch.Tensor:
-    """A copy in the layout that oneDNN reads quickest, for `with_packed`."""
+    """A copy in the layout that oneDNN reads quickest, for `multiplied`."""
     arranged: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
     return arranged
 
 
-def _multiplied(
+def multiplied(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     if not (weight.is_mkldnn or weight.is_contiguous() or weight.T.is_contiguous()):
@@ -68,9 +72,6 @@ def _multiplied(
     return outputs
 
 
-with_packed = _multiplied
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -78,7 +79,7 @@ class _Linear(torch.autograd.Function):
     ) -> torch.Tensor:
         wants = ctx.needs_input_grad
         ctx.save_for_backward(x if wants[1] else None, weight if wants[0] else None)
-        return _multiplied(x, weight, bias)
+        return multiplied(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, pull: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -103,7 +104,7 @@ def _works() -> bool:
     x = torch.arange(6, dtype=torch.float32, device="cpu").reshape(2, 3)
     try:
         with torch.no_grad():
-            found = _multiplied(x, x), _multiplied(x, packed(x, 2))
+            found = multiplied(x, x), multiplied(x, packed(x, 2))
     except (AttributeError, RuntimeError, TypeError):
         return False
     return all(torch.equal(each, x @ x.T) for each in found)

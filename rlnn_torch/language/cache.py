@@ -56,10 +56,9 @@ class _RoomyLayer(DynamicLayer):  # type: ignore[misc, unused-ignore]
 
 
 def as_roomy_cache(layers: Layers, filled: int) -> DynamicCache:
-    """It writes in place. `layers` is emptied, so that a buffer that is outgrown is freed."""
+    """It writes in place."""
     past = DynamicCache()
     past.layers = [_RoomyLayer(held, filled) for held in layers]
-    layers.clear()
     return past
 
 

@@ -21,6 +21,7 @@ class _Packing:
 
 
 def quicken(model: torch.nn.Module) -> None:
+    """Only for a model that rlnn has loaded: it could then not be scripted, or replicated."""
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and "forward" not in vars(layer):
             vars(layer)["forward"] = partial(_forward, layer)
@@ -37,7 +38,7 @@ def packing(model: torch.nn.Module) -> Iterator[None]:
         yield
     finally:
         for layer in layers:
-            del vars(layer)["packing"]
+            vars(layer).pop("packing", None)  # Another thread may have finished first.
 
 
 def _forward(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
@@ -46,5 +47,5 @@ def _forward(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
         if own.uses == _STEPS_TO_REPAY and products.serves(x, layer.weight):
             own.weight = products.packed(layer.weight, len(x))
         if own.weight is not None:
-            return products.with_packed(x, own.weight, layer.bias)
+            return products.multiplied(x, own.weight, layer.bias)
     return products.linear(x, layer.weight, layer.bias)

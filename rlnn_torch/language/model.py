@@ -66,6 +66,8 @@ class TransformersModel(torch.nn.Module):
         by_slot = kinds or settings.get("attn_config", {}).get("alibi")
         self._reach = 0 if by_slot else min(reaches, default=math.inf)
         """The most slots among which a gap of padding changes nothing."""
+        self._counts_slots = "window_size" in settings
+        """GPT-Neo's masks have one entry for each position, so its cache cannot be wider."""
         self._transform = LogitTransform()
 
     def prefill(
@@ -100,7 +102,7 @@ class TransformersModel(torch.nn.Module):
         return self._extend(token_ids, past, cache.visible)
 
     def can_join(self) -> bool:
-        return self._reach > 0
+        return self._reach > 0 and not self._counts_slots
 
     def join(self, cache: _Cache, other: _Cache) -> _Cache:
         return _Cache(*joined(ENGINE, cache, other))
@@ -230,7 +232,10 @@ def load(folder: Path, options: LoadOptions, device: str) -> TransformersModel:
             layer.support_avx512bf16_for_cpu = False
     if report["missing_keys"]:
         raise ModelError(f"{folder} lacks the weight {min(report['missing_keys'])}")
-    return _prepared(lm, options)
+    model = _prepared(lm, options)
+    if device == "cpu":
+        linears.quicken(lm)
+    return model
 
 
 def _in_four_bits(dtype: torch.dtype, device: str) -> dict[str, object]:
@@ -293,5 +298,4 @@ def _prepared(lm: PreTrainedModel, options: LoadOptions) -> TransformersModel:
     for parameter in lm.parameters():
         if parameter.requires_grad and (lora.rank or not options.frozen):
             parameter.data = parameter.data.float()
-    linears.quicken(lm)
     return model

@@ -105,3 +105,12 @@ def test_what_cannot_be_exported_says_how(rl, tmp_path):
     words = r"\.onnx or a \.pt2" if rl is rlnn_torch else "rlnn export"
     with pytest.raises(rl.RlnnError, match=words):
         make(rl, "DQN").export(tmp_path / "policy.zip")
+
+
+@pytest.mark.slow
+def test_a_wide_policy_takes_any_batch(tmp_path):
+    agent = make(rlnn_torch, "SAC", "Pendulum-v1", settings={"hidden": (400, 300)})
+    agent.export(path := tmp_path / "policy.pt2")
+    observations = np.random.default_rng(0).uniform(-1, 1, (300, 3)).astype("f")
+    (actions,) = run(path, {"observation": observations})
+    np.testing.assert_allclose(actions, agent.act(observations), atol=1e-5)

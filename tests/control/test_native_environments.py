@@ -16,6 +16,7 @@ from toy_envs import Countdown
 import rlnn_jax
 import rlnn_torch
 from rlnn_core import DivergedError
+from rlnn_jax.functional_envs import FunctionalEnvs
 
 
 class Walk:
@@ -115,3 +116,16 @@ def test_the_normaliser_takes_in_what_stayed_on_the_device():
 def test_a_nan_on_the_device_is_named(name, what):
     with pytest.raises(DivergedError, match=f"non-finite {what}"):
         make(rlnn_torch, name, OnDevice(AutoresetMode.SAME_STEP, what)).learn(32)
+
+
+def test_a_reset_keeps_its_own_dtype_and_shape():
+    class Loose(Walk):
+        def reset(self, key):
+            return jnp.full(2, 0.5), jnp.zeros(1)
+
+        def step(self, key, state, action):
+            return jnp.ones(2, int), state[0] + 1, 1.0, state[0] == 1, False
+
+    envs = FunctionalEnvs(Loose(), 2)
+    envs.reset(seed=0)
+    assert [envs.step(np.zeros(2, int))[0][0, 0] for _ in range(3)] == [1, 0.5, 1]

@@ -6,12 +6,14 @@ import gymnasium as gym
 import numpy as np
 import plain_learners
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 from small_learners import gap
 from toy_envs import Bandit
 
 import rlnn_torch
 from rlnn_core import PPOConfig
+from rlnn_core.control.networks.layout import Layout, Slot
 
 SMALL = PPOConfig(num_envs=4, rollout_steps=16, minibatch_size=32, hidden=(16,), learning_rate=0.02)
 
@@ -169,21 +171,48 @@ def test_it_stops_at_the_steps_asked_for():
     assert seen == [64, 128, 152]
 
 
+class Spread(torch.nn.Module):
+    """A Gaussian actor whose spread ignores the observation."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean, self.log_std = (
+            rlnn_torch.mlp(3, 2),
+            torch.nn.Parameter(torch.tensor([-0.5, 0.3])),
+        )
+
+    def forward(self, observations):
+        return self.mean(observations), self.log_std
+
+
 @pytest.mark.parametrize("clip_value", [False, True])
-def test_the_fused_loss_is_the_composed_one(clip_value, monkeypatch):
-    rng, results = np.random.default_rng(0), []
-    reals = [rng.standard_normal(shape, "f") for shape in ((99, 3), 99, 99, 99, 99)]
-    reals[1][:2] = 30, -30  # Beyond the bound on a log-ratio.
-    batch = [reals[0], rng.integers(5, size=99), *reals[1:]]
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("policy", ["choice", "legal choice", "gaussian", "one spread"])
+def test_the_fused_loss_is_the_composed_one(policy, masked, clip_value, monkeypatch):
+    rng, results, served = np.random.default_rng(0), [], []
+    observations, *reals = (rng.standard_normal(shape, "f") for shape in ((99, 3), 99, 99, 99, 99))
+    actions = rng.integers(5, size=99) if "choice" in policy else rng.standard_normal((99, 2), "f")
+    reals[0] -= 1.5 if "choice" in policy else 3
+    reals[0][:2], reals[1][1] = (30, -30), 1  # Beyond the bound on a log-ratio.
+    if policy == "legal choice":
+        legal = (rng.random((99, 5)) < 0.5) | (np.arange(5) == actions[:, None])
+        observations = np.concatenate([observations, legal], axis=1, dtype="f")
+    mask = torch.tensor(np.arange(99) % 5 < 3) if masked else None
     settings = rlnn_torch.PPOStepConfig(entropy_coef=0.3, clip_value=clip_value)
-    reals[2][1] = abs(reals[2][1])
-    for fused in (True, False):
-        if not fused:
-            monkeypatch.setattr(rlnn_torch.ENGINE, "fused", lambda *_: None)
-        modules = rlnn_torch.mlp(3, 5), rlnn_torch.mlp(3, 1)
-        network = rlnn_torch.ActorCritic(*modules, learning_rate=1.0, adam=rlnn_torch.Adam(eps=1.0))
-        metrics = network.ppo_step(*map(rlnn_torch.ENGINE.from_numpy, batch), settings)
-        results.append({**metrics, **network.weights()})
+    kernel = rlnn_torch.ENGINE.fused
+    for fused in (lambda *x: served.append(kernel(*x)) or served[-1], lambda *_: None):
+        monkeypatch.setattr(rlnn_torch.ENGINE, "fused", fused)
+        actor = Spread() if policy == "one spread" else rlnn_torch.mlp(3, 4 + ("choice" in policy))
+        options = {"learning_rate": 1.0, "adam": rlnn_torch.Adam(eps=1.0)}
+        network = rlnn_torch.ActorCritic(
+            actor, rlnn_torch.mlp(3, 1), discrete="choice" in policy, **options
+        )
+        if policy == "legal choice":
+            network._layout = Layout(Slot(0, (3,)), 3, choices=5)
+        batch = map(torch.tensor, [observations, actions, *reals])
+        results.append({**network.ppo_step(*batch, settings, mask=mask), **network.weights()})
+    assert served[-1] is not None
+    assert 0 < results[0]["clip_fraction"] < 1
     assert results[0].keys() == results[1].keys()
     for name, got in results[0].items():
         np.testing.assert_allclose(got, results[1][name], rtol=1e-5, atol=1e-6, err_msg=name)

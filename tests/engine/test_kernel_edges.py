@@ -1,5 +1,7 @@
 """The oracle's answer on both sides of each size at which rlnn changes its way of working."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -119,3 +121,24 @@ def test_gae_on_several_threads_is_that_of_one(shape, monkeypatch):
     reals[0][-1, -1], ends["terminated"][-1, -2] = float("nan"), True
     spoilt = on(3).advantages.isnan()
     assert spoilt.nonzero().tolist() == [[shape[0] - 1, shape[1] - 1]]
+
+
+def test_the_tanh_kernel_has_torchs_edges_and_derivatives(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    x = torch.linspace(-12, 12, 8000).reshape(100, 80).T.requires_grad_()
+    found = []
+    for tanh in (rlnn_torch.ENGINE.tanh, torch.tanh):
+        (first,) = torch.autograd.grad((y := tanh(x)).square().sum(), x, create_graph=True)
+        found.append([y, first, *torch.autograd.grad(first.sum(), x)])
+    assert "Known" in found[0][0].grad_fn.name()
+    torch.testing.assert_close(*found, rtol=0, atol=2e-6)
+    edges = torch.tensor([np.nan, np.inf, -np.inf, 0, 1e-40, -3e38]).repeat(1000)
+    torch.testing.assert_close(
+        rlnn_torch.ENGINE.tanh(edges), edges.tanh(), rtol=0, atol=0, equal_nan=True
+    )
+
+
+def test_parts_run_here_once_the_pool_has_shut_down(monkeypatch):
+    with ThreadPoolExecutor() as pool:
+        monkeypatch.setattr("rlnn_core.engine.cpu_kernels.threads._pool", lambda _: pool)
+    assert side_by_side(pow, [(2, 1), (2, 2), (2, 3)]) == [2, 4, 8]

@@ -55,8 +55,10 @@ def every_kernel():
         "n_step_returns": (x, y, ends, ends, 0.9, 3),
         "group_advantages": (x, True, True, 1, 1e-6),
         "Categorical.sample": (x, rng.random(3, "f")),
+        "tanh": (x,),
         "whiten": (x, 1, 1e-8),
-        "ppo_loss": (x, actions, *[column] * 5, 0.2, 0.2, 0.5, 0.01, 20.0),
+        "ppo_loss": (x, x < 9, actions, column < 9, *[column] * 5, 0.2, 0.2, 0.5, 0.01, 20.0),
+        "gaussian_ppo_loss": (x, y, z, column < 9, *[column] * 5, 0.2, 0.2, 0.5, 0.01, 20.0),
     }
     outputs = [out for name, kernel in catalogue.FUSED.items() for out in kernel(*calls[name])]
     pair = np.empty((2, *x.shape), "f")

@@ -350,6 +350,10 @@ def trained(folder, **change):
 )
 def test_each_setting_gives_the_papers_update(tiny, name, value):
     base = {"learning_rate": 1e-2} if value == "verl" else {}  # So that its dual clip bites.
+    if name == "entropy_filter":
+        # Most embeddings then get only the KL's first gradient, which is rounding, and Adam
+        # would blow that up.
+        base = {"kl_coeff": 0.0}
     usual, changed = trained(tiny(), **base), trained(tiny(), **base, **{name: value})
     for (ours, record), (theirs, expected) in (usual, changed):
         assert plain_language.distance(ours, theirs) < 1e-3

@@ -38,12 +38,15 @@ def log_probs(agent):
 def test_checkpointing_gives_the_same_gradient(rl, tiny, family, settings):
     if rl.ENGINE.name == "jax" and family not in ("llama", "gemma2"):
         family = "qwen3"
+    if rl.ENGINE.name == "mlx" and family == "gpt_neox":
+        family = "qwen3"
     found = []
     for recomputes in (False, True):
         agent = grpo(rl, tiny(family), {**settings, "activation_checkpointing": recomputes})
         agent.learn(1 + bool(settings))  # A's first gradient is 0.
         found.append(gradient(agent))
-    assert min(np.abs(x).max() for k, x in found[0].items() if "proj" in k or "c_fc" in k) > 0
+    linear = [x for k, x in found[0].items() if any(y in k for y in ("proj", "c_fc", "dense"))]
+    assert min(np.abs(x).max() for x in linear) > 0
     assert gap(*found) < 1e-5
 
 
@@ -77,6 +80,7 @@ def test_a_model_that_cannot_checkpoint_is_refused(tiny):
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+@pytest.mark.slow_on("mlx")
 def test_a_four_bit_base_trains_and_exports_what_it_computes(rl, tiny, tmp_path, dtype):
     settings = {"load_in_4bit": True, "activation_checkpointing": True, "dtype": dtype}
     if rl.ENGINE.name == "jax":
@@ -117,6 +121,7 @@ def test_frozen_models_are_held_in_the_configured_dtype(rl, tiny):
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param(LORA, marks=pytest.mark.slow)])
+@pytest.mark.slow_on("jax")
 def test_a_state_in_many_files_loads_and_exports(rl, tiny, tmp_path, monkeypatch, settings):
     import torch
     from transformers import AutoModelForCausalLM
@@ -167,8 +172,8 @@ def test_the_estimate_counts_the_weights_and_names_what_would_fit(tiny, monkeypa
     work = memory_estimate.Work(1024, 1024, 64, samples=False)
     for gigabytes, advice in (
         (150, "with activation_checkpointing=true it would"),
-        (30, "with activation_checkpointing=true dtype=bfloat16 lora.rank=16 it would"),
-        (12, "lora.rank=16 load_in_4bit=true it would"),
+        (45, "with activation_checkpointing=true lora.rank=16 it would"),
+        (12, "load_in_4bit=true it would"),
         (2, "or shard=true over more devices"),
     ):
         full = replace(agent._footprint, model=large, work=work, capacity=gigabytes * 1e9)

@@ -1,6 +1,9 @@
 """What only saves time gives the results of the plain way."""
 
+import pickle
 from importlib import import_module
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from rlnn_core import Sampling
 from rlnn_core.engine import vocabulary_slices
 from rlnn_core.language.model import packing
 from rlnn_core.language.model.forward import Sequences
+from rlnn_core.language.sampling.turns import Speech, play
 
 EAGER = pytest.mark.parametrize("backend", ["torch", "mlx"])
 
@@ -69,11 +73,12 @@ def test_wide_layers_train_and_sample_as_without_onednn(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("strided", [False, True])
-def test_onednns_linear_has_torchs_derivatives(strided):
+def test_onednns_linear_has_torchs_derivatives(strided, monkeypatch):
     import torch
 
     from rlnn_torch.kernels.products import linear
 
+    monkeypatch.setattr("rlnn_torch.kernels.products._HAS_AVX512", True)
     torch.manual_seed(0)
     leaves = [torch.randn(x, requires_grad=True) for x in ((3, 40, 400), (300, 400), (300,))]
     found = []
@@ -139,3 +144,46 @@ def test_rows_of_unlike_lengths_get_passes_of_their_own():
     shapes = packing.Shapes(most_padding=128)
     parts = packing.micro_batches(prompts, completions, range(5), 4096, shapes)
     assert list(parts) == [[0, 1], [2, 3, 4]]
+
+
+def test_a_cache_stays_within_the_masks_of_gpt_neo(tmp_path):
+    sizes = {"max_position_embeddings": 42, "window_size": 8}
+    folder = write_model(tmp_path, "gpt_neo", attention_types=[[["global", "local"], 1]], **sizes)
+    settings = {"max_new_tokens": 30, "max_prompt_length": 12, "sample_batch_size": 4}
+    generate = actor(grpo(backend_api("torch"), folder, settings)).replica.generate
+    rng = np.random.default_rng(0)
+    prompts = [tuple(rng.integers(3, 16, 10).tolist()) for _ in range(12)]
+    drawn = generate(prompts, Sampling(30, (2,)), rng.random((12, 30), np.float32))
+    assert max(map(len, drawn.token_ids)) == 30
+
+
+def test_a_finished_episode_does_not_ride_past_the_last_position(tmp_path):
+    class OneCall(Speech):
+        def end_turn(self, reason):
+            self.finish_reason = reason if len(self.token_ids) > 1 else None
+
+        def hear(self):
+            self.read([4] * (15 if self is speeches[0] else 1))
+
+    folder = write_model(tmp_path, "gpt2", n_positions=40)
+    agent = grpo(backend_api("torch"), folder, {"max_new_tokens": 30, "max_prompt_length": 10})
+    prompt = SimpleNamespace(token_ids=(3,) * 10, uniform=np.full(30, 0.5, "f"))
+    ends = (SimpleNamespace(is_at=lambda _, n=count(): next(n) == 0) for _ in range(16))  # noqa: B008
+    speeches = [OneCall(prompt, end, 30) for end in ends]
+    play(actor(agent).replica.generate, speeches, Sampling(30, ()))
+    assert [len(x.token_ids) for x in speeches] == [30] * 16
+
+
+def test_calls_that_sample_may_overlap(tiny):
+    model = grpo(backend_api("torch"), tiny()).model
+    with model.packing(), model.packing():
+        assert "packing" in vars(model.lm.lm_head)
+    assert "packing" not in vars(model.lm.lm_head)
+
+
+def test_a_users_own_model_still_pickles_without_rlnn(tiny):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(tiny())
+    grpo(backend_api("torch"), tiny(), model=model).step()
+    assert b"rlnn" not in pickle.dumps(model.model.layers)

@@ -104,6 +104,7 @@ def test_other_wrong_servers_are_found(server, tiny):
 
 
 @pytest.mark.parametrize("step", [0.001, 0.02, 0.05, 0.2])
+@pytest.mark.slow
 def test_rounding_raises_no_false_alarm_and_hides_no_stale_server(step):
     rng = np.random.default_rng(0)
     logits = 3 * rng.normal(size=(4, 200))

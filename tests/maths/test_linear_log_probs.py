@@ -129,3 +129,36 @@ def test_a_bias_of_minus_infinity_bans_a_token(rl, native, host):
 def test_a_stray_id_shows_as_nan(rl, native, host):
     got = host(rl.linear_log_probs(native(HIDDEN[:3]), native(WEIGHT[:5]), native([-100, 4, 5])))
     assert np.isnan(got).tolist() == [True, False, True]
+
+
+def both_policy_losses(rl):
+    ids, old, gains = map(
+        rl.ENGINE.from_numpy, (IDS[:9] % 20, np.full(9, -3, "f"), np.ones(9, "f"))
+    )
+    return (
+        lambda x, weight: rl.linear_policy_loss(x, weight, ids, old, gains).value,
+        lambda x, weight: rl.policy_loss(rl.linear_log_probs(x, weight, ids), old, gains).value,
+    )
+
+
+def test_a_known_loss_with_tied_embeddings_has_two_derivatives_and_passes():
+    found, weight = [], torch.tensor(WEIGHT[:20] / 4, dtype=torch.float32, requires_grad=True)
+    for loss in both_policy_losses(rlnn_torch):
+        value = loss(weight[:9].tanh(), weight)
+        passes = [torch.autograd.grad(value, weight, retain_graph=True)[0] for _ in range(2)]
+        (first,) = torch.autograd.grad(value, weight, create_graph=True)
+        found.append([*passes, first, *torch.autograd.grad(first.square().sum(), weight)])
+    assert found[0][0].abs().max() > 0.01
+    torch.testing.assert_close(*found)
+
+
+def test_mlx_differentiates_a_known_loss_through_vmap_and_forwards():
+    hidden, weight = mx.array(HIDDEN[:18].reshape(2, 9, 4) / 4), mx.array(WEIGHT[:20] / 4)
+
+    def derivatives(loss):
+        mapped = mx.grad(lambda x: mx.vmap(loss, (0, None))(x, weight).sum())(hidden)
+        return mapped, mx.jvp(lambda x: loss(x, weight), [hidden[0]], [hidden[1]])[1][0]
+
+    for ours, theirs in zip(*map(derivatives, both_policy_losses(rlnn_mlx)), strict=True):
+        assert mx.abs(theirs).max() > 1e-3
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)

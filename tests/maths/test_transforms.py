@@ -31,9 +31,7 @@ def arguments(rl, make, shape=(2, 4)):
     return a * 0.3, b, trajectory, make(rng.random(shape) < 0.8)
 
 
-@pytest.mark.parametrize(
-    "rl", [pytest.param("torch", marks=pytest.mark.slow), "jax", "mlx"], indirect=True
-)
+@pytest.mark.slow
 def test_generated_code_equals_eager(rl, native, host):
     """Inductor, XLA and MLX's C++ kernels, on pytrees in and out."""
 

@@ -37,6 +37,7 @@ def failed(report):
     return {result.check.partition(".")[2] for result in report.failures}
 
 
+@pytest.mark.slow
 def test_a_textbook_loop_passes_with_advice():
     report = check(textbook_gae, "gae")
     assert report.ok, report

@@ -129,6 +129,16 @@ def layer_kernels_equal_their_defaults(subject: Subject, draw: Draw) -> None:
             expect_close(name, case, engine.to_numpy(got), expected)
 
 
+@promise(share=0.1, shrinks=False)
+def tanh_is_right_on_large_inputs(subject: Subject, draw: Draw) -> None:
+    """A network's tanh keeps its relative accuracy near 0, and saturates."""
+    x = draw.reals((70, 65)) * 2.0 ** np.arange(-56, 9)
+    expected = fill(x.shape, None, lambda at: math.tanh(x[at]))
+    got, scale = subject.engine.to_numpy(subject.engine.tanh(subject.array(x))), abs(expected)
+    scale[scale == 0] = 1
+    expect_close("tanh", {}, got / scale, expected / scale)
+
+
 @promise(level="gradients", share=0)
 def relu_has_no_gradient_at_zero(subject: Subject, draw: Draw) -> None:
     """A unit that is exactly 0, as zero inputs and biases make it, trains alike everywhere."""

@@ -1,5 +1,6 @@
 """Finding a backend, and listing its checks."""
 
+import sys
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple, TypeAlias
@@ -72,7 +73,7 @@ def _of_module(module: ModuleType, attribute: str, address: str) -> Backend:
 
 
 def _home_of(engine: BaseEngine) -> ModuleType | None:
-    package = import_module(type(engine).__module__.partition(".")[0])
+    package = sys.modules.get(type(engine).__module__.partition(".")[0])
     return package if getattr(package, "ENGINE", None) is engine else None
 
 

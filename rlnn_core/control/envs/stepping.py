@@ -80,8 +80,14 @@ class Stepper:
         observations = successors = self._encoded(raw, info, None if resets else ended)
         returns = {}
         if np.count_nonzero(ended):
-            infos = {copy: _of_copy(info, copy) for copy in np.flatnonzero(ended).tolist()}
-            returns = self._returns(infos)
+            copies = np.flatnonzero(ended).tolist()
+            if self._changes_rewards or any(key in info for key in _WANTED):
+                infos = {copy: _of_copy(info, copy) for copy in copies}
+                returns = self._returns(infos)
+            else:  # A batched simulator may end hundreds of episodes in a step.
+                infos = {copy: {} for copy in copies}
+                returns = dict(zip(copies, self.sums[ended].tolist(), strict=True))
+                self.sums[ended] = 0
             if resets:
                 successors = successors.copy()
                 successors[ended] = self._finals(info, infos, observations[ended], truncated)

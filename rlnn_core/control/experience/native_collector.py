@@ -84,9 +84,10 @@ class NativeCollector:
             place(np.ones(self._envs.num_envs, bool)),
             collector.blank_state(self._envs.num_envs),
         )
-        compiled = hasattr(self._envs, "advance")
+        # Placed as a rollout will leave it, or the second rollout would compile again.
+        own = vars(self._envs)["state"] if hasattr(self._envs, "advance") else None
         self._carry = _Carry(
-            map_leaves(self._here, vars(self._envs)["state"]) if compiled else None,
+            None if own is None else self._engine.to_device(own, self._runtime.device),
             self._encoded(raw, info, ~acts),
             None if state is None else place(state),
             acts,
@@ -210,9 +211,11 @@ class NativeCollector:
         if rollout.mask is not None:
             rewards = np.where(read(rollout.mask), rewards, 0)
         totals = self._sums[:, None] + np.cumsum(rewards, axis=1, dtype=float)
-        before, returns = np.zeros(len(totals)), []
-        for t, copy in np.argwhere((read(rollout.terminated) | truncated).T).tolist():
-            own, before[copy] = totals[copy, t] - before[copy], totals[copy, t]
-            returns.append(float(own if math.isnan(stated[copy, t]) else stated[copy, t]))
-        self._sums = totals[:, -1] - before
-        collector.note_returns(returns)
+        copies, times = np.nonzero(read(rollout.terminated) | truncated)
+        reached, is_first = totals[copies, times], np.diff(copies, prepend=-1) > 0
+        own, told = reached - np.where(is_first, 0, np.roll(reached, 1)), stated[copies, times]
+        is_last = np.roll(is_first, -1)
+        self._sums = totals[:, -1].copy()
+        self._sums[copies[is_last]] -= reached[is_last]
+        in_time = np.argsort(times, kind="stable")
+        collector.note_returns(np.where(np.isnan(told), own, told)[in_time].tolist())

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.control.experience.rollout import Rollout
+from rlnn_core.engine.numpy_engine import ENGINE
 from rlnn_core.storage.state import State
 
 _OBSERVATION_LIMIT = 10.0
@@ -77,12 +78,13 @@ class RewardScaler(RunningMoments):
         """Take `rollout` into the statistics, and return its scaled rewards."""
         real = np.ones_like(rollout.terminated) if rollout.mask is None else rollout.mask
         ended = rollout.terminated | rollout.truncated
-        sums = np.zeros(rollout.rewards.shape)
-        if len(self._sums) != len(sums):
-            self._sums = np.zeros(len(sums))
-        for t in range(real.shape[1]):
-            sums[:, t] = np.where(real[:, t], self.gamma * self._sums + rollout.rewards[:, t], 0)
-            self._sums = np.where(ended[:, t], 0, sums[:, t])
+        if len(self._sums) != len(real):
+            self._sums = np.zeros(len(real))
+        rewards, decay = np.where(real, rollout.rewards, 0).astype(float), float(self.gamma) * real
+        rewards[:, 0] += decay[:, 0] * self._sums
+        decay[:, 1:] *= ~ended[:, :-1]
+        sums = ENGINE.reverse_scan(rewards[:, ::-1].copy(), decay[:, ::-1].copy())[:, ::-1]
+        self._sums = np.where(ended[:, -1], 0, sums[:, -1])
         self.take_in(sums[real])
         # Until the sums have varied there is no scale to measure.
         varied = self.variance > (1e-6 * self.mean) ** 2

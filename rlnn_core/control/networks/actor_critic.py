@@ -194,20 +194,17 @@ class ActorCritic(Network):
             return Loss(value * share, {"loss": value, **metrics})
 
         loss, grad_norm = self._minimize(own_share, config["max_grad_norm"])
+        names = sorted(loss.metrics)  # A kernel may serve only some ranks, and in another order.
         # Through the norm, so that a lazy framework sums in one order on every rank.
-        totals = runtime.total(xp.stack(list(loss.metrics.values())) * share + 0 * grad_norm)
-        return {"grad_norm": grad_norm, **dict(zip(loss.metrics, totals, strict=True))}
+        totals = runtime.total(xp.stack([loss.metrics[x] for x in names]) * share + 0 * grad_norm)
+        return {"grad_norm": grad_norm, **dict(zip(names, totals, strict=True))}
 
     def _loss(self, config: dict[str, Array], mask: Array, **batch: Array) -> Loss[Array]:
         observations, actions = batch["observations"], batch["actions"]
         features, _ = self._features(observations)
         values, own = self._value(observations, features), self._policy(observations, features)
-        usual = mask is None and self._policy_loss is None and self._value_loss is None
-        if (
-            usual
-            and isinstance(own, Categorical)
-            and (fused := self._fused(own, values, config, batch))
-        ):
+        usual = self._policy_loss is None and self._value_loss is None
+        if usual and (fused := self._fused(own, values, mask, config, batch)):
             return fused
         now = Evaluation(own.log_prob(actions), own.entropy(), values)
         policy_loss = self._policy_loss or bind(ClippedPolicyLoss, self.engine)(config["clip_eps"])
@@ -232,18 +229,31 @@ class ActorCritic(Network):
 
     def _fused(
         self,
-        policy: Categorical[Array],
+        policy: outputs.Choice | Gaussian[Array],
         values: Array,
+        mask: Array,
         config: dict[str, Array],
         batch: dict[str, Array],
     ) -> Loss[Array] | None:
         """The same from a kernel, which gives the gradients too. It has no second derivative."""
+        xp, first, learnt = self.engine.xp, tuple(policy), tuple(policy)
+        if isinstance(policy, Gaussian):
+            kernel = "gaussian_ppo_loss"
+        elif isinstance(policy, MaskedCategorical):
+            kernel, learnt = "ppo_loss", first[:1]
+        elif isinstance(policy, Categorical):
+            kernel, first = "ppo_loss", (policy.logits, policy.logits > -math.inf)
+        else:
+            return None
         fixed = (batch[name] for name in ("old_log_probs", "advantages", "returns", "old_values"))
         settings = (config[k] for k in ("clip_eps", "value_clip_eps", "value_coef", "entropy_coef"))
-        arrays = (policy.logits, batch["actions"], values, *fixed)
-        if not (outputs := shortcut("ppo_loss", arrays, *settings, MAX_LOG_RATIO)):
+        counted = values > -math.inf if mask is None else mask
+        arrays = (*first, batch["actions"], counted, values, *fixed)
+        if not (found := shortcut(kernel, arrays, *settings, MAX_LOG_RATIO)):
             return None
-        xp, ((total, *means), for_logits, for_values) = self.engine.xp, outputs
-        linear = xp.sum(policy.logits * for_logits) + xp.sum(values * for_values)
+        (total, *means), for_values, *gradients = found
+        linear = xp.sum(values * for_values)
+        for x, gradient in zip(learnt, gradients, strict=True):
+            linear = linear + xp.sum(x * gradient)
         value = linear - self.engine.stop_gradient(linear) + total
         return Loss(value, dict(zip(_FUSED_METRICS, means, strict=True)))

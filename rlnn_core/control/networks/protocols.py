@@ -58,9 +58,11 @@ class PPOStepConfig(NamedTuple):
 
 class _Trainable(Protocol):
     @property
-    def learning_rate(self) -> float: ...
+    def learning_rate(self) -> float:
+        """The optimiser's learning rate."""
 
-    def set_learning_rate(self, learning_rate: float, /) -> None: ...
+    def set_learning_rate(self, learning_rate: float, /) -> None:
+        """Use this learning rate from the next step on."""
 
     def save(self, path: Location, /) -> None:
         """Write the weights."""
@@ -73,11 +75,14 @@ class _Trainable(Protocol):
 class ActorCritic(_Trainable, Protocol):
     """A policy and a state value, for PPO."""
 
-    def act(self, observations: A, /) -> Sample[A]: ...
+    def act(self, observations: A, /) -> Sample[A]:
+        """An action drawn from the policy for each observation, and its log-probability."""
 
-    def value(self, observations: A, /) -> A: ...
+    def value(self, observations: A, /) -> A:
+        """The critic's value of each observation, [batch]."""
 
-    def evaluate(self, observations: A, actions: A, /) -> Evaluation[A]: ...
+    def evaluate(self, observations: A, actions: A, /) -> Evaluation[A]:
+        """The log-probabilities of `actions`, with the policy's entropy and the critic's values."""
 
     def ppo_step(
         self,
@@ -89,62 +94,80 @@ class ActorCritic(_Trainable, Protocol):
         old_values: A,
         config: PPOStepConfig = ...,
         /,
-    ) -> dict[str, A]: ...
+    ) -> dict[str, A]:
+        """One step on PPO's policy loss, value loss and entropy bonus."""
 
 
 @runtime_checkable
 class QFunction(Protocol):
     """A value for each discrete action, with a target copy, for DQN."""
 
-    def q_values(self, observations: A, /) -> A: ...
+    def q_values(self, observations: A, /) -> A:
+        """The value of every action, [batch, actions]."""
 
-    def target_q_values(self, observations: A, /) -> A: ...
+    def target_q_values(self, observations: A, /) -> A:
+        """`q_values` from the target copy."""
 
-    def q_value_at(self, observations: A, actions: A, /) -> A: ...
+    def q_value_at(self, observations: A, actions: A, /) -> A:
+        """The value of each row's own action, [batch]."""
 
     def td_step(
         self, observations: A, actions: A, targets: A, weights: A | None = None, /
-    ) -> TDStep[A]: ...
+    ) -> TDStep[A]:
+        """One step of Q towards `targets`. `weights` are for prioritised replay."""
 
-    def hard_update_target(self) -> None: ...
+    def hard_update_target(self) -> None:
+        """Copy the online network's weights to the target."""
 
 
 @runtime_checkable
 class ContinuousQFunction(Protocol):
     """Twin critics with target copies, for SAC and TD3. Gradients reach native `actions`."""
 
-    def q_value(self, observations: A, actions: A, /) -> A: ...
+    def q_value(self, observations: A, actions: A, /) -> A:
+        """The first critic's value, [batch]."""
 
-    def twin_q_values(self, observations: A, actions: A, /) -> tuple[A, A]: ...
+    def twin_q_values(self, observations: A, actions: A, /) -> tuple[A, A]:
+        """Both critics' values, each [batch]."""
 
-    def target_twin_q_values(self, observations: A, actions: A, /) -> tuple[A, A]: ...
+    def target_twin_q_values(self, observations: A, actions: A, /) -> tuple[A, A]:
+        """`twin_q_values` from the target copies."""
 
-    def critic_step(self, observations: A, actions: A, targets: A, /) -> dict[str, A]: ...
+    def critic_step(self, observations: A, actions: A, targets: A, /) -> dict[str, A]:
+        """One step of both critics towards `targets`."""
 
-    def soft_update_targets(self, tau: float, /) -> None: ...
+    def soft_update_targets(self, tau: float, /) -> None:
+        """target ← τ · online + (1 − τ) · target."""
 
 
 @runtime_checkable
 class StochasticPolicy(_Trainable, Protocol):
     """A Gaussian squashed into [−1, 1], for SAC."""
 
-    def sample_actions(self, observations: A, /) -> Sample[A]: ...
+    def sample_actions(self, observations: A, /) -> Sample[A]:
+        """An action drawn for each observation, and its log-density."""
 
-    def deterministic_action(self, observations: A, /) -> A: ...
+    def deterministic_action(self, observations: A, /) -> A:
+        """The tanh of the Gaussian's mean."""
 
     def actor_step(
         self, observations: A, critic: ContinuousQFunction, alpha: float, /
-    ) -> dict[str, A]: ...
+    ) -> dict[str, A]:
+        """One step on SAC's actor loss, with `alpha` as the entropy's weight."""
 
 
 @runtime_checkable
 class DeterministicPolicy(_Trainable, Protocol):
     """One bounded action for each observation, with a target copy, for TD3."""
 
-    def act(self, observations: A, /) -> A: ...
+    def act(self, observations: A, /) -> A:
+        """The action for each observation, with no exploration noise."""
 
-    def target_act(self, observations: A, /) -> A: ...
+    def target_act(self, observations: A, /) -> A:
+        """`act` from the target copy."""
 
-    def actor_step(self, observations: A, critic: ContinuousQFunction, /) -> dict[str, A]: ...
+    def actor_step(self, observations: A, critic: ContinuousQFunction, /) -> dict[str, A]:
+        """One step towards actions that `critic` values more."""
 
-    def soft_update_target(self, tau: float, /) -> None: ...
+    def soft_update_target(self, tau: float, /) -> None:
+        """target ← τ · online + (1 − τ) · target."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rlnn_core.arrays import HostArray
-from rlnn_core.engine.cpu_kernels import choices, estimators, groups, ppo_loss, scans
+from rlnn_core.engine.cpu_kernels import activations, choices, estimators, groups, ppo_loss, scans
 
 reverse_scan, gae_at_addresses = scans.reverse_scan, scans.gae_at_addresses
 
@@ -14,6 +14,8 @@ FUSED: dict[str, Callable[..., tuple[HostArray, ...] | None]] = {
     "n_step_returns": estimators.n_step_returns,
     "group_advantages": groups.group_advantages,
     "Categorical.sample": choices.sample,
+    "tanh": activations.tanh,
     "whiten": estimators.whiten,
     "ppo_loss": ppo_loss.ppo_loss,
+    "gaussian_ppo_loss": ppo_loss.gaussian_ppo_loss,
 }

@@ -32,6 +32,8 @@ Typed: TypeAlias = tuple[object, Callable[[Context, ir.IRBuilder, Any, Values], 
 intrinsic: Callable[[Callable[..., Typed]], Callable[..., Any]] = extending.intrinsic
 _njit: Callable[..., Callable[[Kernel], Kernel]] = numba.njit
 helper = extending.register_jitable(error_model="numpy", forceinline=True)
+fusing = extending.register_jitable(error_model="numpy", forceinline=True, fastmath={"contract"})
+"""A helper whose products and sums may be fused, and rounded once."""
 summing = extending.register_jitable(error_model="numpy", fastmath={"reassoc"})
 """A helper whose sums may be reordered, and so vectorised."""
 

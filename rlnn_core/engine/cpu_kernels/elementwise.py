@@ -7,7 +7,15 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from rlnn_core.engine.cpu_kernels.compiling import Context, Real, Typed, Values, helper, intrinsic
+from rlnn_core.engine.cpu_kernels.compiling import (
+    Context,
+    Real,
+    Typed,
+    Values,
+    fusing,
+    helper,
+    intrinsic,
+)
 
 _f = np.float32
 _LOG2_E, _LN2_HIGH, _LN2_LOW = _f(1 / math.log(2)), _f(0.693359375), _f(math.log(2) - 0.693359375)
@@ -26,16 +34,29 @@ def _power_of_two(context: object, exponent: types.Type) -> Typed:
     return numba.float32(numba.float32), generate
 
 
-@helper
-def exp(x: np.float32) -> np.float32:
-    """For a float32 within ±80."""
+@fusing
+def _exp_parts(x: np.float32) -> tuple[np.float32, np.float32]:
+    """A power of two, and the small number such that exp(x) is that power · (1 + the number)."""
     halvings = np.floor(x * _LOG2_E + _f(0.5))
     rest = x - halvings * _LN2_HIGH - halvings * _LN2_LOW
     series = _TAYLOR[0] * rest + _TAYLOR[1]
     series = ((series * rest + _TAYLOR[2]) * rest + _TAYLOR[3]) * rest + _TAYLOR[4]
-    near: np.float32 = _f(1) + (rest + rest * rest * (series * rest + _TAYLOR[5]))
-    scale: np.float32 = _power_of_two(halvings)
-    return scale * near
+    return _power_of_two(halvings), rest + rest * rest * (series * rest + _TAYLOR[5])
+
+
+@helper
+def exp(x: np.float32) -> np.float32:
+    """For a float32 within ±80."""
+    scale, excess = _exp_parts(x)
+    found: np.float32 = scale * (_f(1) + excess)
+    return found
+
+
+@fusing
+def expm1(x: np.float32) -> np.float32:
+    scale, excess = _exp_parts(x)
+    found: np.float32 = scale * excess + (scale - _f(1))
+    return found
 
 
 @helper

@@ -11,6 +11,9 @@ from typing import Any
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.engine import BaseEngine
 
+LEAST_FOR_TANH = 2**12
+"""On fewer numbers, the kernel saves less time than a call to it takes."""
+
 
 @cache
 def catalogue() -> ModuleType | None:

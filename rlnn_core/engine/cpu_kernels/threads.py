@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 
 
 def side_by_side(work: Callable[..., object], parts: Sequence[Sequence[int]]) -> list[object]:
     """The first is done here. It returns only when none is running, since they write by address."""
-    others = []
+    others: list[Future[object]] = []
     try:
-        for part in parts[1:]:
-            others.append(_pool(os.getpid()).submit(work, *part))
-        return [work(*parts[0]), *(x.result() for x in others)]
+        with suppress(RuntimeError):  # Once the main thread has ended, a pool takes no more work.
+            for part in parts[1:]:
+                others.append(_pool(os.getpid()).submit(work, *part))
+        own = [work(*part) for part in (parts[0], *parts[1 + len(others) :])]
+        return [own[0], *(x.result() for x in others), *own[1:]]
     except BaseException:
         wait(others)
         raise

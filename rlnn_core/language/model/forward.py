@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import pairwise
-from operator import eq
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from rlnn_core.arrays import Array, HostArray
-from rlnn_core.batching import padded
+from rlnn_core.batching import padded, shared_length
 from rlnn_core.config.language import LanguageConfig
 from rlnn_core.engine import BaseEngine
 from rlnn_core.errors import ArgumentTypeError
@@ -80,8 +79,8 @@ class Sequences(NamedTuple):
         table = table.copy()
         for before, row in pairwise(sorted(range(len(rows)), key=rows.__getitem__)):
             if rows[before][0] == rows[row][0]:
-                same = list(map(eq, rows[before][1], rows[row][1]))
-                shared = same.index(False) + 1 if False in same else len(same)
+                common = shared_length(rows[before][1], rows[row][1])
+                shared = min(common + 1, len(rows[before][1]), len(rows[row][1]))
                 counts = table[before, :shared] != 0  # A token that does not count holds 0.
                 table[row, :shared][counts] = table[before, :shared][counts]
         return table

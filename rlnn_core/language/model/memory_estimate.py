@@ -213,7 +213,7 @@ class Footprint:
         return casts + tokens * (kept + work.keeps_logits * 24 * model.vocabulary)
 
     def _sampling_bytes(self, each: int) -> float:
-        """The cache, which a step copies, and the logits."""
+        """The logits, and the cache twice, since it is copied as rows come and go."""
         model, work = self.model, self.work
         cache = (work.prompt + work.completion) * model.depth * 2 * model.keys * each
         return min(work.rows, self.config.sample_batch_size) * (2 * cache + 16 * model.vocabulary)

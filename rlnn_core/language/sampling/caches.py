@@ -8,7 +8,7 @@ import numpy as np
 from rlnn_core.arrays import Array
 from rlnn_core.engine import BaseEngine
 
-Slots: TypeAlias = tuple[Sequence[tuple[Array, ...]], Array]
+_Slots: TypeAlias = tuple[Sequence[tuple[Array, ...]], Array]
 """Each layer's keys and values, which may have room to spare, and which slots each row sees."""
 
 
@@ -17,7 +17,7 @@ def growth(slots: int) -> int:
     return max(32, slots // 4)
 
 
-def joined(engine: BaseEngine, *caches: Slots) -> tuple[list[tuple[Array, ...]], Array]:
+def joined(engine: BaseEngine, *caches: _Slots) -> tuple[list[tuple[Array, ...]], Array]:
     """With their ends in line, since a window counts slots, and without slots that no row sees."""
     xp, spans = engine.xp, []
     for _, visible in caches:

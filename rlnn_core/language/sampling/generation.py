@@ -26,6 +26,7 @@ from rlnn_core.language.protocols import (
 from rlnn_core.maths.distributions import Categorical
 from rlnn_core.maths.token_scores import sample_tokens
 from rlnn_core.runtime.contract import Module, Runtime
+from rlnn_core.runtime.large import Spent
 
 C = TypeVar("C")
 Drawn: TypeAlias = tuple[Array, Array]
@@ -78,9 +79,9 @@ def sample_completions(
         lengths[rows] += 1
         live = live & ~np.isin(tokens, sampling.stop_ids) & (lengths[rows] < most[rows])
         if live.any():
-            # A finished row must not ride on past the model's last position.
             is_overdue = (lengths[rows] >= sampling.max_new_tokens).any()
-            if shrunk := (refill.only if refill and is_overdue else decoder.shrink)(state, live):
+            shrink = refill.shrink_now if refill and is_overdue else decoder.shrink
+            if shrunk := shrink(state, live):
                 state, kept = shrunk
                 rows, tokens, live = rows[kept], tokens[kept], np.arange(len(kept)) < live.sum()
             noise = uniform[rows, np.where(live, lengths[rows], 0)]
@@ -169,6 +170,7 @@ class Generator:
     def advance(
         self, token_ids: HostArray, state: object, sampling: Sampling, uniform: HostArray
     ) -> tuple[Drawn, object]:
+        state = Spent(state) if self._in_place else state
         drawn, state = self._staged(self._extend, sampling)(token_ids, state, uniform)
         return drawn, state
 
@@ -193,9 +195,14 @@ class Generator:
 
     def shrink(self, state: object, live: HostArray) -> tuple[object, HostArray] | None:
         repays = self._shapes.rows(int(live.sum())) <= _SHRINKS_TO * len(live)
-        return self.only(state, live) if repays else None
+        return self._only(state, live) if repays else None
 
-    def only(self, state: object, live: HostArray) -> tuple[object, HostArray] | None:
+    def shrink_now(self, state: object, live: HostArray) -> tuple[object, HostArray] | None:
+        """For when a finished row must not ride on past the model's last position."""
+        repays = self._shapes.rows(int(live.sum())) < len(live)
+        return self._only(state, live) if repays else None
+
+    def _only(self, state: object, live: HostArray) -> tuple[object, HostArray]:
         kept = self._shapes.with_padding_rows(np.flatnonzero(live).tolist())
         return self._staged(self._select)(state, kept), kept
 
@@ -209,7 +216,7 @@ class Generator:
     def _extend(
         self, sampling: Sampling, model: LanguageModel, ids: Array, state: object, uniform: Array
     ) -> tuple[Drawn, object]:
-        hidden, state = self._read(model, ids, state)
+        hidden, state = self._read(model, ids, state.value if isinstance(state, Spent) else state)
         return draw(self._logits(model, hidden[:, 0]), sampling, uniform), state
 
     def _read_on(

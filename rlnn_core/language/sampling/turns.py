@@ -113,7 +113,7 @@ def play(generator: Generator, speeches: Sequence[Speech], sampling: Sampling) -
                 if rows[row].finish_reason is None:
                     rows[row].hear()
             real &= [x.finish_reason is None for x in rows]
-            if real.any() and (shrunk := generator.shrink(state, real)):
+            if real.any() and (shrunk := generator.shrink_now(state, real)):
                 state, kept = shrunk
                 real = np.arange(len(kept)) < real.sum()
                 rows, tokens = [rows[row] for row in kept], tokens[kept]
