@@ -9,7 +9,7 @@ export RLNN_TEST_CACHE ?= .cache
 
 export LLAMA_SERVER ?= $(abspath $(VENV))/llama/bin/llama-server
 
-.PHONY: bench-llama-cpp run test quick-tests test-all test-verl test-llama-cpp test-vllm-schema test-installs test-lowest test-newest on-gpu test-gpu lint bench audit
+.PHONY: bench-llama-cpp run test quick-tests test-all test-verl test-tunix test-trl test-llama-cpp test-vllm-schema test-installs test-lowest test-newest on-gpu test-gpu lint bench audit
 
 run: $(VENV)/.run
 	$(BIN)/rlnn train ppo --env CartPole-v1 $(ARGS)
@@ -28,6 +28,16 @@ test-all: lint $(VENV)/.slow
 test-verl: $(VENV)-verl/.ready
 	$(VENV)-verl/bin/pytest --quiet --noconftest tests/apart/test_verl.py
 
+# tunix needs an older safetensors, and brings over a hundred packages.
+test-tunix: $(VENV)-tunix/.ready
+	$(VENV)-tunix/bin/python tests/support/isolated.py \
+		$(VENV)-tunix/bin/pytest --quiet --noconftest tests/apart/test_tunix.py
+
+# The adapter serves two minor versions of TRL. This is the one that constraints.txt does not pin.
+OTHER_TRL := 1.21.0
+test-trl: $(VENV)/trl-$(OTHER_TRL)/.ready
+	PYTHONPATH=$(abspath $(<D))$${PYTHONPATH:+:$$PYTHONPATH} $(BIN)/pytest --quiet tests/integrations/test_trl.py
+
 # Where a network namespace can be made, the server has nothing but loopback.
 test-llama-cpp: $(VENV)/.dev $(LLAMA_SERVER)
 	PYTHONPATH=tests/apart:tests/support $(BIN)/python tests/support/isolated.py \
@@ -43,6 +53,7 @@ test-vllm-schema: $(VENV)/vllm/.ready
 
 test-installs:
 	$(PYTHON) tests/apart/installs.py
+	$(PYTHON) tests/apart/installs.py hosts
 
 test-lowest:
 	$(PYTHON) tests/apart/installs.py lowest
@@ -73,6 +84,7 @@ lint: $(VENV)/.dev
 ifeq ($(DEVICE),cpu)
 bench: $(VENV)/.bench $(VENV)-verl/.ready
 	$(BIN)/python benchmarks/gae.py
+	$(BIN)/python benchmarks/torchrl_ppo.py
 	$(BIN)/python benchmarks/estimators.py
 	$(VENV)-verl/bin/python -W ignore benchmarks/against_verl.py
 	$(BIN)/python benchmarks/linear_log_probs.py
@@ -80,8 +92,8 @@ bench: $(VENV)/.bench $(VENV)-verl/.ready
 	$(BIN)/python benchmarks/sampling.py torch
 	$(BIN)/python benchmarks/sampling.py mlx
 	$(BIN)/python benchmarks/language_updates.py grpo trl torch
-	$(BIN)/python benchmarks/language_updates.py sft trl-rows trl torch
-	$(BIN)/python benchmarks/language_updates.py dpo trl-rows trl torch
+	$(BIN)/python benchmarks/language_updates.py sft trl-rows torch
+	$(BIN)/python benchmarks/language_updates.py dpo trl-rows torch
 	$(BIN)/python benchmarks/startup.py
 else
 bench: export XLA_PYTHON_CLIENT_PREALLOCATE := false
@@ -130,6 +142,10 @@ $(VENV)/.slow: tests/requirements.txt $(VENV)/.dev
 $(LLAMA_SERVER):
 	micromamba create --yes --quiet --prefix $(abspath $(VENV))/llama --channel conda-forge --override-channels 'llama.cpp=9222=cpu*'
 
+$(VENV)/trl-$(OTHER_TRL)/.ready: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) trl==$(OTHER_TRL)
+	@touch $@
+
 # Its kernels need CUDA, and its request classes need only these.
 $(VENV)/vllm/.ready: $(VENV)/.dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) vllm==0.35.0 annotated-doc cachetools \
@@ -146,6 +162,11 @@ $(VENV)-verl/.ready: pyproject.toml
 	$(VENV)-verl/bin/pip install --quiet $$(grep ^torch== constraints.txt) verl==0.9.1 cachetools fastapi uvicorn pytest --editable '.[torch]'
 	@touch $@
 
+$(VENV)-tunix/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)-tunix
+	$(VENV)-tunix/bin/pip install --quiet $$(grep -E '^(jax|jaxlib|flax|optax|google-tunix)==' constraints.txt) pytest --editable '.[tunix]'
+	@touch $@
+
 # Its dependencies need CUDA, and its maths needs only Torch.
 $(VENV)-openrlhf/.ready: constraints.txt
 	$(PYTHON) -m venv $(VENV)-openrlhf
@@ -158,3 +179,5 @@ $(VENV)-tianshou/.ready: constraints.txt
 	$(PYTHON) -m venv $(VENV)-tianshou
 	$(VENV)-tianshou/bin/pip install --quiet --constraint constraints.txt torch tianshou==2.1.0 pytest
 	@touch $@
+
+include docs.mk

@@ -25,10 +25,13 @@ from rlnn_core.storage import checkpoint
 RELEASED, STORED = ROOT / "tests/released", ROOT / "tests/stored"
 # 0.1.0's is `git rev-parse b3afb16:tests/public_api.txt`. The check itself needs no history.
 RELEASES = {"0.1.0": "06048e7ed008076ac4501413a6aad8d79cd072bb"}
-VERL = ROOT / "rlnn_torch/integrations/verl.py"
+# Their hosts have environments of their own, so these are read and not imported.
+APART = ("rlnn_torch.integrations.verl", "rlnn_jax.integrations.tunix")
 MODULES = (
     *("rlnn_core", "rlnn_core.config", "rlnn_core.dataflow", "rlnn_torch", "rlnn_conformance"),
     *("rlnn_torch.integrations.sb3", "rlnn_torch.integrations.trl"),
+    *("rlnn_torch.integrations.sb3_contrib", "rlnn_torch.integrations.torchrl"),
+    *("rlnn_mlx.integrations.mlx_lm", "rlnn_mlx.integrations.mlx_lm_lora"),
 )
 
 
@@ -69,9 +72,10 @@ def public_api():
             lines.append(path + signature(member))
             if inspect.isclass(member):
                 lines += [f"{path}.{x}{signature(getattr(member, x))}" for x in members(member)]
-    for node in ast.parse(VERL.read_text()).body:  # Read, since importing it needs verl.
-        if isinstance(node, ast.FunctionDef) and node.name[0] != "_":
-            lines.append(f"rlnn_torch.integrations.verl.{node.name}({ast.unparse(node.args)})")
+    for module in APART:
+        for node in ast.parse((ROOT / f"{module.replace('.', '/')}.py").read_text()).body:
+            if isinstance(node, ast.FunctionDef) and node.name[0] != "_":
+                lines.append(f"{module}.{node.name}({ast.unparse(node.args)})")
     lines.append(f"LanguageRole.train{signature(LanguageRole.train)}")
     for layer in (MemoryNorm, MemoryAttention, ShortTermMemory):
         lines += [f"{layer.__name__}.{x}{signature(getattr(layer, x))}" for x in members(layer)]
