@@ -54,6 +54,7 @@ test-vllm-schema: $(VENV)/vllm/.ready
 test-installs:
 	$(PYTHON) tests/apart/installs.py
 	$(PYTHON) tests/apart/installs.py hosts
+	$(PYTHON) tests/apart/installs.py extras
 
 test-lowest:
 	$(PYTHON) tests/apart/installs.py lowest

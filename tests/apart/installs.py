@@ -4,6 +4,7 @@ installs.py                   the six installs that train, and the bare one
 installs.py lowest            the lowest declared NumPy and frameworks
 installs.py llm               each backend's language-model extra
 installs.py hosts [EXTRA...]  each adapter's extra, on its example in the manual
+installs.py extras [EXTRA...] each other extra, with an import of what it is for
 """
 
 import json
@@ -45,6 +46,28 @@ HOSTS = {
     "tunix": ("jax", "tunix"),
     "mlx-lm-lora": ("mlx", "mlx-lm-lora"),
     "mlx-llm": ("mlx", "mlx-lm"),
+}
+# Each other extra, with its frameworks and the modules that it is for.
+EXTRAS = {
+    "torch": ("torch", "rlnn_torch"),
+    "jax": ("jax", "rlnn_jax"),
+    "mlx": ("mlx", "rlnn_mlx"),
+    "train": ("", "rlnn_core.control.environment"),
+    "conformance": ("", "rlnn_conformance"),
+    "tensorboard": ("", "tensorboardX"),
+    "wandb": ("", "wandb"),
+    "trackio": ("", "trackio"),
+    "video": ("", "rlnn_core.control.envs.video, imageio, imageio_ffmpeg"),
+    "envpool": ("", "rlnn_core.control.envs.pool"),
+    "gymnax": ("jax", "rlnn_jax.gymnax_envs"),
+    "onnx": ("torch", "rlnn_torch.export, onnxscript"),
+    "ray": ("", "rlnn_core.dataflow.ray_executor, ray"),
+    "triton": ("torch", "rlnn_torch.kernels.gpu"),
+    "llm": ("", "rlnn_core.language.grpo, datasets, math_verify, transformers"),
+    "llama-cpp": ("", "rlnn_core.language.serving.gguf_file, gguf"),
+    "torch-llm": ("torch", "rlnn_torch.language.model, peft"),
+    "jax-llm": ("jax", "rlnn_jax.language.model"),
+    "qlora": ("torch", "rlnn_torch.language.model, bitsandbytes"),
 }
 
 
@@ -152,10 +175,18 @@ def hosts(wheel, *extras):
             call("python", "-c", f"MODEL = {str(model)!r}\n{example(heading)}")
 
 
+def extras(wheel, *chosen):
+    for extra in chosen or EXTRAS:
+        framework, modules = EXTRAS[extra]
+        requirement = f"rlnn[{extra}] @ {wheel.as_uri()}"
+        with installed(requirement, *PINNED, frameworks=set(framework.split())) as call:
+            call("python", "-c", f"import {modules}")
+
+
 def main(check="usual", *arguments):
     with TemporaryDirectory() as folder:
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", ROOT, cwd=folder)
-        {"usual": usual, "lowest": lowest, "llm": llm, "hosts": hosts}[check](
+        {"usual": usual, "lowest": lowest, "llm": llm, "hosts": hosts, "extras": extras}[check](
             *Path(folder).glob("*.whl"), *arguments
         )
 
