@@ -14,6 +14,7 @@ import numpy as np
 from rlnn_core.arguments.binding import Bound
 from rlnn_core.arrays import Array, HostArray
 from rlnn_core.blocks.adapting import divisor, require_loss
+from rlnn_core.blocks.hosting import ReferenceKL
 from rlnn_core.config.grpo import GRPOConfig
 from rlnn_core.dataflow import Batch, ModelCall, Step
 from rlnn_core.errors import ModelError
@@ -32,7 +33,6 @@ from rlnn_core.language.overlap import DRAWING, Overlap
 from rlnn_core.language.protocols import AnyTokenizer, Sampler
 from rlnn_core.language.rewards.functions import RewardFunction
 from rlnn_core.language.rewards.scorer import RewardScorer
-from rlnn_core.maths.kl import reference_kl_penalty
 from rlnn_core.maths.reductions import aggregate, loss_denominator
 from rlnn_core.maths.sampler import behavior_weights, sampler_weights
 from rlnn_core.maths.token_returns import overlong_penalty
@@ -264,15 +264,7 @@ class Update:
         share = divisor(mask, blocks.reduce) / numbers["denominator"]
         metrics = {"policy_reward": -total * share}
         if (reference := tables.get("ref_log_probs")) is not None:
-            kl = reference_kl_penalty(
-                log_probs,
-                reference,
-                mask,
-                reduce="none",
-                estimator=blocks.kl_estimator,
-                cap=blocks.kl_cap,
-                old_log_probs=old if blocks.kl_estimator == "k3_ratio" else None,
-            )
+            kl = ReferenceKL(blocks.kl_estimator, blocks.kl_cap)(log_probs, old, reference, mask)
             total = total + self._config.kl_coeff * aggregate(kl, mask, reduce=blocks.reduce)
             means["kl"] = aggregate(kl, mask)
         means |= {name: x for name, x in policy.metrics.items() if name != "count"}

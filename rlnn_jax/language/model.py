@@ -25,9 +25,9 @@ from rlnn_core.language.model.folder import (
     write_config,
 )
 from rlnn_core.language.model.loading import resolve_targets
-from rlnn_core.language.model.weight_files import write_weights
+from rlnn_core.language.model.weight_files import weights_on_disk, write_weights
 from rlnn_core.language.protocols import LoadOptions
-from rlnn_core.storage.tensors import OnDisk, on_disk
+from rlnn_core.storage.tensors import OnDisk
 from rlnn_jax.engine import ENGINE
 from rlnn_jax.language.architecture import (
     Architecture,
@@ -121,8 +121,7 @@ def _read(layers: Sequence[OnDisk], dtype: DTypeLike) -> HostArray:
 
 def _find_weights(folder: Path, settings: Settings, headless: bool) -> dict[str, OnDisk]:
     """Exactly those that transformers would use."""
-    files = sorted(folder.glob("model*.safetensors"))
-    found = {text_name(k): x for file in files for k, x in on_disk(file, ModelError)[1].items()}
+    found = {text_name(name): x for name, x in weights_on_disk(folder).items()}
     needed = [EMBEDDING, NORM]
     # transformers unties a head that is stored and differs.
     both = [found[name].view() for name in (HEAD, EMBEDDING) if name in found]

@@ -18,7 +18,7 @@ from rlnn_core.language.protocols import HasPlainLogits, LoadOptions, PlainModel
 from rlnn_core.runtime.contract import Module, Runtime
 from rlnn_core.runtime.large import Sharded
 
-_RANK_IF_QUANTIZED = 8
+RANK_IF_QUANTIZED = 8
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _log = logging.getLogger("rlnn")
 
@@ -42,7 +42,7 @@ def lora_for(origin: Origin, config: LanguageConfig) -> LoRAConfig:
     if (adapter := origin.adapter()) is not None:
         return _continued(adapter.lora, asked, origin)
     needs_some = asked.rank == 0 and (config.load_in_4bit or is_quantized(origin.config))
-    return replace(asked, rank=_RANK_IF_QUANTIZED) if needs_some else asked
+    return replace(asked, rank=RANK_IF_QUANTIZED) if needs_some else asked
 
 
 def load_frozen(

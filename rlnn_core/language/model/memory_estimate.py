@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlnn_core.config.language import LanguageConfig, LoRAConfig
-from rlnn_core.errors import ModelError, RlnnError, is_out_of_memory
+from rlnn_core.errors import RlnnError, is_out_of_memory
 from rlnn_core.language.model.folder import is_quantized
-from rlnn_core.language.model.loading import is_narrow, lora_for
+from rlnn_core.language.model.loading import RANK_IF_QUANTIZED, is_narrow, lora_for
 from rlnn_core.language.model.origin import Origin
+from rlnn_core.language.model.weight_files import weights_on_disk
 from rlnn_core.language.protocols import MOST_PACKED_BYTES
 from rlnn_core.memory_limit import memory_limit
 from rlnn_core.runtime.contract import Runtime
 from rlnn_core.runtime.large import HasCapacity, Sharded
-from rlnn_core.storage.tensors import on_disk
 
 LOG = logging.getLogger("rlnn.memory")
 _IN_A_BLOCK = re.compile(r"\.\d+\.")
@@ -47,8 +47,7 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, origin: Origin) -> "Sizes":
-        files = origin.folder.glob("model*.safetensors")
-        stored = {k: x for path in files for k, x in on_disk(path, ModelError)[1].items()}
+        stored = weights_on_disk(origin.folder)
         on_file = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in stored.values())
         sizes = cls.of_shapes({name: x.shape for name, x in stored.items()}, origin.config)
         return sizes._replace(quantized_bytes=on_file) if is_quantized(origin.config) else sizes
@@ -192,7 +191,7 @@ class Footprint:
         changes = {k: x for change in savings.values() for k, x in change.items()}
         config = replace(self.config, **changes)
         if config.load_in_4bit and not config.lora.rank:
-            config = replace(config, lora=replace(config.lora, rank=8))
+            config = replace(config, lora=replace(config.lora, rank=RANK_IF_QUANTIZED))
         return replace(self, config=config, narrow=self.narrow or "dtype" in changes)
 
     def _activation_bytes(self, each: int) -> float:

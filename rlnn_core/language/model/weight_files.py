@@ -1,4 +1,4 @@
-"""Writing a model's weights as they are made, in files that transformers and mlx-lm read as one."""
+"""A model's weights in files that transformers and mlx-lm read as one, found or written lazily."""
 
 import json
 from collections import deque
@@ -7,10 +7,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlnn_core.arrays import Array
-from rlnn_core.errors import RlnnError, RunFolderError
+from rlnn_core.errors import ModelError, RlnnError, RunFolderError
 from rlnn_core.storage.files import writing
+from rlnn_core.storage.tensors import OnDisk, on_disk
 
 FILE_BYTES = 10**9
+
+
+def weights_on_disk(folder: Path) -> dict[str, OnDisk]:
+    files = sorted(folder.glob("model*.safetensors"))
+    return {name: x for file in files for name, x in on_disk(file, ModelError)[1].items()}
 
 
 def write_weights(

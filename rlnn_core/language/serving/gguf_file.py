@@ -14,7 +14,8 @@ from rlnn_core.arrays import HostArray
 from rlnn_core.errors import ModelError, require_extra
 from rlnn_core.language.model.architecture import layer_windows, text_settings
 from rlnn_core.language.model.rotary import rope_parameters, rotation
-from rlnn_core.storage.tensors import OnDisk, as_float32, on_disk
+from rlnn_core.language.model.weight_files import weights_on_disk
+from rlnn_core.storage.tensors import OnDisk, as_float32
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 _ENDS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<EOT>")
@@ -48,8 +49,7 @@ def write_gguf(folder: Path, path: Path, stop_ids: Sequence[int]) -> None:
     _describe(writer, settings, stop_ids)
     kind = getattr(gguf.MODEL_ARCH, family.upper())
     names = gguf.get_tensor_name_map(kind, settings["num_hidden_layers"])
-    files = sorted(folder.glob("model*.safetensors"))
-    stored = {k: x for file in files for k, x in on_disk(file, ModelError)[1].items()}
+    stored = weights_on_disk(folder)
     for name, x in stored.items():
         is_narrow = x.dtype == "<u2" and len(x.shape) > 1
         writer.add_tensor_info(
